@@ -105,7 +105,7 @@ def scoring(folder: Path) -> None:
     import torch
 
     import lmcredit as lc
-    from lmcredit.rollouts.backbone import Backbone
+    from lmcredit.credit.rollout_backbone import Backbone
 
     rows = write_rows(folder / "mixed.jsonl", 96, typical=30)
     model, backbone = lc.ActorCritic.from_pretrained(MODEL), Backbone.from_pretrained(MODEL)

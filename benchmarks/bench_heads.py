@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import lmcredit as lc
 from benchmarks.timing import print_table
-from lmcredit import demo
+from lmcredit.credit import demo
 
 SEEDS = (0, 1, 2)
 

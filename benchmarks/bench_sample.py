@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 import lmcredit as lc
 from benchmarks.timing import print_table
-from lmcredit.demo import sentence_ends
+from lmcredit.credit.demo import sentence_ends
 
 OPENINGS = [
     "The train left the station and",

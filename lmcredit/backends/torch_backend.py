@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lmcredit.backends.layout import episode_count, episode_ids, widest_float
 from lmcredit.backends.recurrence import (
     ActionValues,
     Coefficient,
@@ -18,7 +19,6 @@ from lmcredit.backends.recurrence import (
     Segments,
     Solution,
 )
-from lmcredit.layout import episode_count, episode_ids, widest_float
 from tabular.rules import affine_step, backup, compose, td_error
 
 

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lmcredit.backends import torch_backend
+from lmcredit.backends.layout import episode_count
 from lmcredit.backends.recurrence import Coefficient, Recurrence, Solution
-from lmcredit.layout import episode_count
 from tabular import rules
 
 BLOCK = 1024

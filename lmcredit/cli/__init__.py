@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except (ValueError, OSError) as error:
-        from lmcredit.report import visible  # the message may quote a file's text
+        from lmcredit.credit.page import visible  # the message may quote a file's text
 
         print(f"lmcredit: {visible(str(error))}", file=sys.stderr)
         return 2

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from lmcredit.cli.rollout_options import ROWS, add_rollout_options, critic_settings, renamed_keys
-from lmcredit.rollouts.files import require_distinct, staged
+from lmcredit.episodes.files import require_distinct, staged
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html_rows < 1:
         raise ValueError("--html-rows must be at least 1")
     require_distinct(file, out, html)
-    from lmcredit.report import visible
-    from lmcredit.rollouts import credit
-    from lmcredit.rollouts.store import open_rollouts
+    from lmcredit.credit import rollouts as credit
+    from lmcredit.credit.page import visible
+    from lmcredit.credit.rollout_store import open_rollouts
 
     estimator = credit.Estimator(arguments.estimator, arguments.gamma, arguments.lam, arguments.n)
     settings = critic_settings(arguments) if estimator.needs_critic else None
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         store = stack.enter_context(open_rollouts(file, *reading))
         summary, critic = credit.describe_rows(store), None
         if settings:
-            from lmcredit.rollouts.critic import critic_for, verdict
+            from lmcredit.credit.rollout_critic import critic_for, verdict
 
             critic = critic_for(store, settings)
         outcome = credit.write_credit(

@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--episodes must be at least 50, to fit a critic and to test it")
     from rich.console import Console
 
-    from lmcredit import ActorCritic, demo, token_rewards
+    from lmcredit import ActorCritic, token_rewards
+    from lmcredit.credit import demo
 
     model = ActorCritic.from_pretrained(arguments.model, device=arguments.device)
     episodes = demo.sample_sentences(

@@ -25,10 +25,10 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lmcredit.report import visible
-    from lmcredit.rollouts.credit import describe_rows
-    from lmcredit.rollouts.critic import fit_and_save, require_free_folder
-    from lmcredit.rollouts.store import open_rollouts
+    from lmcredit.credit.page import visible
+    from lmcredit.credit.rollout_critic import fit_and_save, require_free_folder
+    from lmcredit.credit.rollout_store import open_rollouts
+    from lmcredit.credit.rollouts import describe_rows
 
     require_free_folder(arguments.out, arguments.model)
     settings = critic_settings(arguments)

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmcredit.rollouts.keys import USUAL_KEYS, option
+from lmcredit.episodes.keys import USUAL_KEYS, option
 
 if TYPE_CHECKING:
-    from lmcredit.rollouts.critic import CriticSettings
+    from lmcredit.credit.rollout_critic import CriticSettings
 
 ROWS = """Each line of FILE is a JSON object with `prompt` and `completion` (text, messages or token
 ids) or with `messages`; a `reward`, or a list of one for each turn; and optionally `finish_reason`
@@ -53,6 +53,6 @@ def renamed_keys(arguments: argparse.Namespace) -> dict[str, str]:
 def critic_settings(arguments: argparse.Namespace) -> "CriticSettings":
     from dataclasses import fields
 
-    from lmcredit.rollouts.critic import CriticSettings
+    from lmcredit.credit.rollout_critic import CriticSettings
 
     return CriticSettings(*(getattr(arguments, field.name) for field in fields(CriticSettings)))

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes, fresh_groups
-from lmcredit.layout import result_dtype
+from lmcredit.backends.layout import result_dtype
+from lmcredit.episodes.prompts import Prompt, context_length, encode_prompts, require_fit
+from lmcredit.episodes.record import Episodes, fresh_groups
+from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel, storage
 from lmcredit.model.decoding import CachedDecoder, Decoder, choose_decoder
 from lmcredit.model.fast_cpu import evaluating
 from lmcredit.model.forward import Reading, read
 from lmcredit.model.heads import HEADS, ValueHead
 from lmcredit.model.logprobs import token_logprobs
-from lmcredit.model.prompts import Prompt, context_length, encode_prompts, require_fit
 from lmcredit.model.sampling import sample_batch
 
 MAX_SAMPLED_TOKENS = 10**9  # rows × max_new_tokens in one call

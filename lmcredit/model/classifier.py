@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from lmcredit.episodes.prompts import context_length
 from lmcredit.model.batching import similar_lengths
 from lmcredit.model.fast_cpu import evaluating
-from lmcredit.model.prompts import context_length
 from lmcredit.model.storage import loading
 
 

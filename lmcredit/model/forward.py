@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lmcredit.episodes.prompts import context_length
 from lmcredit.model import LanguageModel, cache
 from lmcredit.model.batching import left_padded, pass_cost, right_padded, similar_lengths
 from lmcredit.model.fast_cpu import evaluating
-from lmcredit.model.prompts import context_length
 
 
 class Reading(NamedTuple):

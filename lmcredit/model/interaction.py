@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.prompts import Messages, Prompt, encode_prompts, listed, render
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
-from lmcredit.model.prompts import Messages, Prompt, encode_prompts, listed, render
 
 _MARK = "LMCREDIT-REPLY-7f3a9c"  # stands in for a reply, to find where it ends
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmcredit.layout import result_dtype
+from lmcredit.backends.layout import result_dtype
 from lmcredit.model import LanguageModel
 from lmcredit.model.fast_cpu import evaluating, product
 

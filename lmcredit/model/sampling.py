@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lmcredit.layout import result_dtype, widest_float
+from lmcredit.backends.layout import result_dtype, widest_float
 from lmcredit.model import LanguageModel
 from lmcredit.model.decoding import Decoder
 

@@ -11,7 +11,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lmcredit.episodes import Episodes, padding_id
+from lmcredit.episodes.record import Episodes, padding_id
 from lmcredit.testing._examination import declared_conventions, judge
 from lmcredit.testing._showing import show
 from lmcredit.testing.report import Check, Finding, Report

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from trl import GRPOTrainer
 
-from lmcredit import checks
-from lmcredit.distributed import Group
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
+from lmcredit.estimators.distributed import Group
 
 
 @dataclass(frozen=True)

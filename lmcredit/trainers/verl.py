@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lmcredit.returns import gae
-from lmcredit.rewards import fold_rewards
-from lmcredit.statistics import whiten
+from lmcredit.estimators.returns import gae
+from lmcredit.estimators.rewards import fold_rewards
+from lmcredit.estimators.statistics import whiten
 
 
 def compute_gae_advantage_return(

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
 from tabular.checks import finite
 from tabular.policies import as_probabilities
 

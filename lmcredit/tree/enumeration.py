@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from tqdm.auto import tqdm
 
-from lmcredit import checks
+from lmcredit.episodes.prompts import require_fit
+from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel
 from lmcredit.model.actor_critic import ActorCritic
 from lmcredit.model.decoding import CachedDecoder, Decoder
 from lmcredit.model.fast_cpu import evaluating, redirected
 from lmcredit.model.forward import head_states
 from lmcredit.model.heads import ValueHead
-from lmcredit.model.prompts import require_fit
 from lmcredit.tree.prefixes import Prefixes, Subtree
 
 LONGEST_PASS = 4096  # tokens; the mask grows with the square

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from lmcredit import checks
+from lmcredit.estimators import checks
 from lmcredit.tree.batches import Sampler, TreeBatch, Walks
 from lmcredit.tree.token_tree import TokenTree
 

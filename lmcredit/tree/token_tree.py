@@ -12,10 +12,10 @@ import torch
 from numpy.typing import ArrayLike
 
 import tabular as tb
-from lmcredit import checks
+from lmcredit.episodes.outcomes import Scores
+from lmcredit.episodes.prompts import Prompt, encode_prompts
+from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
-from lmcredit.model.prompts import Prompt, encode_prompts
-from lmcredit.outcomes import Scores
 from lmcredit.tree.batches import Sampler, TreeBatch
 from lmcredit.tree.enumeration import read_tree, require_room
 from lmcredit.tree.prefixes import Prefixes, read_only

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lmcredit as lc
-from lmcredit.action_values import RULES
 from lmcredit.backends import numba_backend
+from lmcredit.estimators.action_values import RULES
 
 
 def python(code, **environment):

@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmcredit as lc
+from lmcredit.credit.rollout_backbone import Backbone
 from lmcredit.model.decoding import CachedDecoder
-from lmcredit.rollouts.backbone import Backbone
 
 PROMPTS = ["A much longer prompt than the others", "Hi", "Tea, please"]
 STOPS = list(range(2, 26))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import backend_for
+from lmcredit.backends.layout import result_dtype
 from lmcredit.backends.recurrence import Policy
-from lmcredit.contract import estimate
-from lmcredit.layout import result_dtype
+from lmcredit.estimators import checks
+from lmcredit.estimators.contract import estimate
 
 RULES = ("sarsa", "expected_sarsa", "watkins", "peng", "retrace", "tree_backup")
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
-from lmcredit.groups import grpo, rloo
-from lmcredit.outcomes import TokenRewards
-from lmcredit.report import Page, credit_page
-from lmcredit.returns import gae, mc_returns, n_step_returns
-from lmcredit.rollouts.rows import Fate, Row
-from lmcredit.rollouts.store import Store, progress
-from lmcredit.statistics import moments, pooled
+from lmcredit.credit.page import Page, credit_page
+from lmcredit.credit.rollout_store import Store, progress
+from lmcredit.episodes.outcomes import TokenRewards
+from lmcredit.episodes.record import Episodes
+from lmcredit.episodes.rows import Fate, Row
+from lmcredit.estimators import checks
+from lmcredit.estimators.groups import grpo, rloo
+from lmcredit.estimators.returns import gae, mc_returns, n_step_returns
+from lmcredit.estimators.statistics import moments, pooled
 
 if TYPE_CHECKING:
-    from lmcredit.rollouts.critic import Critic
+    from lmcredit.credit.rollout_critic import Critic
 
 _GROUP_RULES = {"grpo": grpo, "rloo": rloo}
 _PAGE_TOKENS = 200_000

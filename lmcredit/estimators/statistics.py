@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import backend_for
-from lmcredit.distributed import Group, gather, require_on_every_rank
-from lmcredit.layout import result_dtype
+from lmcredit.backends.layout import result_dtype
+from lmcredit.estimators import checks
+from lmcredit.estimators.distributed import Group, gather, require_on_every_rank
 
 
 def whiten(

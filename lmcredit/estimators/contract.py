@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import solve
+from lmcredit.backends.layout import episode_sums, result_dtype, spread, widest_float
 from lmcredit.backends.recurrence import Coefficient, Recurrence, Solution
-from lmcredit.layout import episode_sums, result_dtype, spread, widest_float
+from lmcredit.estimators import checks
 
 _LOST_REWARD = (
     "that position is masked, so the reward would be lost. If it is a score, fold_rewards(rewards,"

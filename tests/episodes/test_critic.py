@@ -11,8 +11,9 @@ import torch
 from pytest import approx
 
 import lmcredit as lc
-from lmcredit.rollouts import critic, store
-from lmcredit.rollouts.backbone import Backbone
+from lmcredit.credit import rollout_critic as critic
+from lmcredit.credit import rollout_store as store
+from lmcredit.credit.rollout_backbone import Backbone
 
 CHAT = [{"role": role, "content": "x"} for role in ("user", "assistant", "tool", "assistant")]
 

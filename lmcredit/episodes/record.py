@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lmcredit import checks
+from lmcredit.estimators import checks
 
 _PER_TOKEN = ("token_ids", "mask", "logprobs", "values")
 _PER_ROW = ("lengths", "truncated", "groups", "bootstrap")

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
 
 MAX_TOKENS = 2_000_000  # a browser could not open more
 _UP, _DOWN = (86, 170, 255), (255, 140, 70)  # blue and orange survive colour blindness

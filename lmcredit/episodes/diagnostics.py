@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
-from lmcredit.groups import grpo
-from lmcredit.statistics import explained_variance
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
+from lmcredit.estimators.groups import grpo
+from lmcredit.estimators.statistics import explained_variance
 
 
 def diagnose(

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import fold, solve
+from lmcredit.backends.layout import episode_ids, episode_sums, result_dtype
 from lmcredit.backends.recurrence import Recurrence
-from lmcredit.layout import episode_ids, episode_sums, result_dtype
-from lmcredit.turns import find_segments
+from lmcredit.estimators import checks
+from lmcredit.estimators.turns import find_segments
 
 
 def place_scores(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, Scores, token_rewards
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
-from lmcredit.outcomes import TRUNCATION_CHOICES, Scores, token_rewards
 
 
 def sampled_values(

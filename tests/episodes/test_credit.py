@@ -9,9 +9,10 @@ import pytest
 from pytest import approx
 
 from lmcredit.cli import main
-from lmcredit.episodes import padding_id
-from lmcredit.rollouts import credit as pipeline
-from lmcredit.rollouts import files, store
+from lmcredit.credit import rollout_store as store
+from lmcredit.credit import rollouts as pipeline
+from lmcredit.episodes import files
+from lmcredit.episodes.record import padding_id
 
 MC = ("--estimator", "mc")
 CHAT = [

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from lmcredit.model.prompts import render
-from lmcredit.rollouts.messages import Message, as_messages, written_beside_content
+from lmcredit.episodes.messages import Message, as_messages, written_beside_content
+from lmcredit.episodes.prompts import render
 
 MAX_TURNS = 1000  # each turn renders the chat so far
 _LONGEST_TOKEN = 256  # characters

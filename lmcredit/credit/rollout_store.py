@@ -13,16 +13,16 @@ import torch
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
-from lmcredit.model.prompts import context_length
+from lmcredit.episodes.encoding import Encoder
+from lmcredit.episodes.files import at_line, read_records
+from lmcredit.episodes.keys import option
+from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, TokenRewards
+from lmcredit.episodes.prompts import context_length
+from lmcredit.episodes.record import Episodes
+from lmcredit.episodes.rows import Fate, Row, RowReader, fingerprint
+from lmcredit.estimators import checks
+from lmcredit.estimators.rewards import place_step_scores
 from lmcredit.model.storage import loading
-from lmcredit.outcomes import TRUNCATION_CHOICES, TokenRewards
-from lmcredit.rewards import place_step_scores
-from lmcredit.rollouts.encoding import Encoder
-from lmcredit.rollouts.files import at_line, read_records
-from lmcredit.rollouts.keys import option
-from lmcredit.rollouts.rows import Fate, Row, RowReader, fingerprint
 
 _CHUNK_TOKENS, _CHUNK_ROWS = 2**16, 512  # the tokens include padding
 

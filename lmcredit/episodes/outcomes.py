@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.contract import require_valid_steps
-from lmcredit.episodes import Episodes
-from lmcredit.layout import result_dtype
-from lmcredit.rewards import place_scores
+from lmcredit.backends.layout import result_dtype
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
+from lmcredit.estimators.contract import require_valid_steps
+from lmcredit.estimators.rewards import place_scores
 
 Scores = Sequence[float] | Tensor
 TRUNCATION_CHOICES = ("bootstrap", "end", "drop")

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import trange
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.outcomes import TokenRewards
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
+from lmcredit.estimators.returns import lambda_returns, mc_returns
+from lmcredit.estimators.statistics import explained_variance
 from lmcredit.model.actor_critic import ActorCritic
 from lmcredit.model.heads import ValueHead, kind_of
-from lmcredit.outcomes import TokenRewards
-from lmcredit.returns import lambda_returns, mc_returns
-from lmcredit.statistics import explained_variance
 
 _BATCH, _RATE, _DECAY, _DROPOUT, _PATIENCE, _EPOCH_STEPS = 32, 1e-3, 0.1, 0.3, 6, 30
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.contract import estimate
+from lmcredit.estimators import checks
+from lmcredit.estimators.contract import estimate
 
 
 class Estimate(NamedTuple):

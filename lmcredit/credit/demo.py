@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmcredit.episodes import Episodes
+from lmcredit.credit.fitting import Fit, fit_value_head
+from lmcredit.credit.page import Page, credit_page
+from lmcredit.episodes.outcomes import TokenRewards, token_rewards
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators.returns import gae
 from lmcredit.model.actor_critic import ActorCritic
-from lmcredit.model.fitting import Fit, fit_value_head
-from lmcredit.outcomes import TokenRewards, token_rewards
-from lmcredit.report import Page, credit_page
-from lmcredit.returns import gae
 
 PROMPTS = [
     "I thought the movie was",

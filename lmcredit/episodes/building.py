@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
-from lmcredit.masks import completion_mask
-from lmcredit.model.prompts import Messages, Prompt
-from lmcredit.rollouts.encoding import Encoder, Ending
-from lmcredit.rollouts.messages import split_chat
+from lmcredit.episodes.encoding import Encoder, Ending
+from lmcredit.episodes.messages import split_chat
+from lmcredit.episodes.prompts import Messages, Prompt
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
+from lmcredit.estimators.masks import completion_mask
 
 
 def episodes_from_pairs(

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import backend_for
-from lmcredit.distributed import Group, gather, require_on_every_rank
-from lmcredit.layout import result_dtype, widest_float
+from lmcredit.backends.layout import result_dtype, widest_float
+from lmcredit.estimators import checks
+from lmcredit.estimators.distributed import Group, gather, require_on_every_rank
 
 # What R − μ is divided by, given a group's size n and deviation s, as arrays or tensors.
 Divisor = Callable[[Any, Any], Any]

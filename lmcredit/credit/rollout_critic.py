@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.episodes import Episodes
-from lmcredit.model.fitting import Fit, fit_value_head
+from lmcredit.credit.fitting import Fit, fit_value_head
+from lmcredit.credit.rollout_backbone import Backbone
+from lmcredit.credit.rollout_store import Limits, Store, progress
+from lmcredit.episodes.files import staged
+from lmcredit.episodes.record import Episodes
+from lmcredit.estimators import checks
 from lmcredit.model.heads import ValueHead
 from lmcredit.model.storage import HEAD_FILE, save_head
-from lmcredit.rollouts.backbone import Backbone
-from lmcredit.rollouts.files import staged
-from lmcredit.rollouts.store import Limits, Store, progress
 
 FOLDS = 4
 _FEWEST_ROWS = 3  # to train on, to stop by and to test with

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-from lmcredit.rollouts.encoding import Encoded, Encoder, Ending, token_ids
-from lmcredit.rollouts.keys import is_absent, option, pick_fields
-from lmcredit.rollouts.messages import split_chat
+from lmcredit.episodes.encoding import Encoded, Encoder, Ending, token_ids
+from lmcredit.episodes.keys import is_absent, option, pick_fields
+from lmcredit.episodes.messages import split_chat
 
 MAX_REWARD = 1e15  # a critic squares it in float32
 _CUT = ("length", "max_tokens", "max_output_tokens", "model_length", "abort")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lmcredit.episodes import Episodes
+from lmcredit.episodes.record import Episodes
 from lmcredit.model.actor_critic import ActorCritic, split_values
 from lmcredit.model.batching import similar_lengths
 from lmcredit.model.fast_cpu import redirected

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lmcredit import checks
+from lmcredit.estimators import checks
 
 
 def completion_mask(

@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
-from lmcredit import checks
-from lmcredit.distributed import Group, total
-from lmcredit.layout import episode_sums, result_dtype, spread
+from lmcredit.backends.layout import episode_sums, result_dtype, spread
+from lmcredit.estimators import checks
+from lmcredit.estimators.distributed import Group, total
 
 
 def policy_loss(

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from lmcredit import checks
 from lmcredit.backends import backend_for
+from lmcredit.backends.layout import episode_sums, result_dtype
 from lmcredit.backends.recurrence import Segments
-from lmcredit.contract import discounts, estimate
-from lmcredit.layout import episode_sums, result_dtype
-from lmcredit.returns import Estimate, gae
+from lmcredit.estimators import checks
+from lmcredit.estimators.contract import discounts, estimate
+from lmcredit.estimators.returns import Estimate, gae
 
 
 def find_segments(

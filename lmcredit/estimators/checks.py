@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from lmcredit.layout import episode_count, episode_sums
+from lmcredit.backends.layout import episode_count, episode_sums
 
 
 def check_tensor(name: str, value: object) -> None:

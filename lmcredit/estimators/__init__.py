@@ -1,0 +1,1 @@
+"""Pure functions on masked batches: returns, groups, rewards, statistics and losses."""
