@@ -1,3 +1,6 @@
+from .credit.critic import Critic as Critic
+from .credit.critic import fit_critic as fit_critic
+from .credit.explanation import explain as explain
 from .credit.fitting import fit_value_head as fit_value_head
 from .credit.page import credit_page as credit_page
 from .credit.vine import sampled_values as sampled_values
@@ -5,6 +8,7 @@ from .episodes.building import episodes_from_chats as episodes_from_chats
 from .episodes.building import episodes_from_generate as episodes_from_generate
 from .episodes.building import episodes_from_pairs as episodes_from_pairs
 from .episodes.diagnostics import diagnose as diagnose
+from .episodes.logs import read_rollouts as read_rollouts
 from .episodes.outcomes import TokenRewards as TokenRewards
 from .episodes.outcomes import token_rewards as token_rewards
 from .episodes.record import Episodes as Episodes
@@ -33,6 +37,7 @@ from .estimators.turns import turn_gae as turn_gae
 from .model.actor_critic import ActorCritic as ActorCritic
 from .model.classifier import classifier_reward as classifier_reward
 from .model.interaction import interact as interact
+from .model.server import Server as Server
 from .tree.plot import plot_scores as plot_scores
 from .tree.scoring import score_estimator as score_estimator
 from .tree.token_tree import TokenTree as TokenTree

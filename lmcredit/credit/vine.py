@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, Scores, token_rewards
+from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, token_rewards
 from lmcredit.episodes.record import Episodes
+from lmcredit.episodes.rewards import Scores
 from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
 

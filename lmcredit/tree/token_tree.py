@@ -12,8 +12,8 @@ import torch
 from numpy.typing import ArrayLike
 
 import tabular as tb
-from lmcredit.episodes.outcomes import Scores
 from lmcredit.episodes.prompts import Prompt, encode_prompts
+from lmcredit.episodes.rewards import Scores
 from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
 from lmcredit.tree.batches import Sampler, TreeBatch
