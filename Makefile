@@ -1,42 +1,78 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := Scripts
+else
 PYTHON ?= python3
-BIN := .venv/bin
-PEERS := .venv-peers/bin
-INSTALL := install --quiet --constraint constraints.txt
+BIN := bin
+endif
+CONDA ?= micromamba
 
-.PHONY: demo test lint test-slow test-oldest bench
+MAIN := .venv/$(BIN)
+PEERS := .venv-peers/$(BIN)
+OLDEST := .venv-oldest/$(BIN)
+INSTALL := -m pip install --quiet
+PINNED := $(INSTALL) --constraint constraints.txt
+# Two workers of one thread each. A file stays on one worker, with its fixtures.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test lint check-pins test-integration test-slow test-oldest bench llama
+
+test test-integration test-oldest: export OMP_NUM_THREADS := 1
+test test-integration test-oldest: export MKL_NUM_THREADS := 1
 
 demo: .venv/ready
-	$(BIN)/lmcredit demo
+	$(MAIN)/lmcredit demo
 
-test: .venv/ready
-	$(BIN)/pytest
+test: .venv/ready-dev
+	$(MAIN)/python $(PYTEST)
 
-lint: .venv/ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+lint: .venv/ready-dev
+	$(MAIN)/ruff check .
+	$(MAIN)/ruff format --check .
+	$(MAIN)/lint-imports --no-cache
+	$(MAIN)/mypy
+
+check-pins: .venv/ready-dev
+	$(MAIN)/python .ci/pins.py check
+
+test-integration: .venv/ready-dev
+	$(MAIN)/python $(PYTEST) -rfEs -m integration
 
 test-slow: .venv-peers/ready
-	$(PEERS)/pytest -m "slow or peers"
+	$(PEERS)/python -m pytest -m "slow or peers"
 
+# The only environment with the `verl` extra, which the pinned transformers is too new for.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest
+	$(OLDEST)/python $(PYTEST) -m "not slow and not peers"
 
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks $(ONLY)
 
-.venv/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip $(INSTALL) --editable ".[dev]"
-	touch $@
+# llama.cpp, for the tests of `Server` and the benchmark of `sample`. One on the PATH does as well.
+llama: .venv-llama
 
-.venv-peers/ready: pyproject.toml constraints.txt benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip $(INSTALL) --editable ".[dev]" --requirement benchmarks/requirements.txt
-	$(PEERS)/pip $(INSTALL) --no-deps verl==0.9.1 openrlhf==0.11.2 torchtune==0.6.1
-	touch $@
+.venv-llama:
+	$(CONDA) create --yes --quiet --prefix ./$@ --override-channels --channel conda-forge "llama.cpp=9222=cpu*"
 
-.venv-oldest/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable ".[dev]" torch==2.11.0 transformers==5.17.0
-	touch $@
+%/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'lmcredit needs Python 3.11 or later: name one, as in make PYTHON=python3.11')"
+	$(PYTHON) -m venv $*
+
+.venv/ready: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(MAIN)/python $(PINNED) --editable .
+	@echo done > $@
+
+.venv/ready-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(MAIN)/python $(PINNED) --editable ".[dev]"
+	@echo done > .venv/ready
+	@echo done > $@
+
+.venv-peers/ready: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-peers/pyvenv.cfg
+	$(PEERS)/python $(PINNED) --editable ".[test]" --requirement benchmarks/requirements.txt
+	$(PEERS)/python $(PINNED) --no-deps verl==0.9.1 openrlhf==0.11.2 torchtune==0.6.1
+	@echo done > $@
+
+.venv-oldest/ready: pyproject.toml | .venv-oldest/pyvenv.cfg
+	$(OLDEST)/python .ci/pins.py floors > .venv-oldest/floors.txt
+	$(OLDEST)/python $(INSTALL) --constraint .venv-oldest/floors.txt --editable ".[test,verl]"
+	@echo done > $@
