@@ -9,9 +9,18 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages | Sequence[int]
 
 
-def encode_prompts(tokenizer: Any, prompts: Prompt | Sequence[Prompt]) -> list[list[int]]:
+def encode_prompts(
+    tokenizer: Any, prompts: Prompt | Sequence[Prompt], tools: Sequence[Any] | None = None
+) -> list[list[int]]:
     """Text is taken as it is, messages go through the chat template, and ids are kept."""
-    return [_encode(tokenizer, prompt, number) for number, prompt in enumerate(listed(prompts))]
+    return [_encode(tokenizer, prompt, at, tools) for at, prompt in enumerate(listed(prompts))]
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    """With the tokenizer's special tokens, but no second start token if the text has its own."""
+    ids = tokenizer.encode(text, verbose=False)
+    doubled = len(ids) > 1 and ids[0] == ids[1] and tokenizer.encode("")[:1] == ids[:1]
+    return ids[1:] if doubled else ids
 
 
 def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -28,18 +37,17 @@ def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [items] if isinstance(items[0], Mapping | int) else items
 
 
-def _encode(tokenizer: Any, prompt: Any, number: int) -> list[int]:
+def _encode(tokenizer: Any, prompt: Any, number: int, tools: Any) -> list[int]:
     if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
         kind = type(prompt).__name__
         raise TypeError(f"prompt {number} is a {kind}; give text, a list of messages, or token ids")
     if len(prompt) == 0:
         ids = []
     elif isinstance(prompt, str):
-        ids = tokenizer(prompt, verbose=False)["input_ids"]
+        ids = encode_text(tokenizer, prompt)
     elif isinstance(prompt[0], Mapping):
-        ids = tokenizer(render(tokenizer, prompt), add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+        text = render(tokenizer, prompt, tools=tools)
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     else:
         ids = [operator.index(token) for token in prompt]
     if not ids:
