@@ -50,9 +50,7 @@ def q_returns(
     checks.check_choice("rule", rule, RULES)
     checks.check_batch(mask, cu_seqlens, validate, actions=actions)
     checks.check_integers("actions", actions)
-    checks.check_tensor("q", q)
-    if q.shape[:-1] != mask.shape or q.shape[-1] == 0:
-        raise ValueError(f"q has shape {list(q.shape)}; it must be {[*mask.shape, 'actions']}")
+    checks.check_table("q", q, mask, "actions")
     if n is not None:
         checks.check_count("n", n)
     policy: Policy = "taken" if rule == "sarsa" else "greedy"

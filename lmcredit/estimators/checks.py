@@ -69,6 +69,17 @@ def check_per_episode(name: str, value: Tensor, mask: Tensor, cu_seqlens: Tensor
     _check_device(name, value, mask)
 
 
+def check_table(name: str, table: Tensor, mask: Tensor, columns: str) -> None:
+    """`table` has a row of numbers for each position of `mask`."""
+    check_tensor(name, table)
+    check_tensor("mask", mask)
+    if table.ndim < 2 or table.shape[:-1] != mask.shape or table.shape[-1] == 0:
+        raise ValueError(
+            f"{name} has shape {list(table.shape)}; it must be {[*mask.shape, columns]}"
+        )
+    _check_device(name, table, mask)
+
+
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
     """A finite number in [low, high]."""
     if not isinstance(value, (float, int, Real)):

@@ -1,10 +1,11 @@
 """Baselines without a critic: compare each row with the others sampled for the same prompt.
 
 `scores` and `groups` are `[B]`; `groups` holds any integer ids, in any order. A constant group, or
-a group of one, gives exactly 0. Rows where `keep` `[B]` is false get 0 and move no baseline. With a
-`process_group`, groups may be split over its ranks.
+a group of one, gives exactly 0. A row gets 0 and moves no baseline if it has no score (NaN, or None
+in a list) or if `keep` `[B]` is false there. With a `process_group`, groups may span its ranks.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +13,17 @@ import torch
 from torch import Tensor
 
 from lmcredit.backends import backend_for
-from lmcredit.backends.layout import result_dtype, widest_float
+from lmcredit.backends.layout import widest_float
 from lmcredit.estimators import checks
 from lmcredit.estimators.distributed import Group, gather, require_on_every_rank
 
 # What R − μ is divided by, given a group's size n and deviation s, as arrays or tensors.
 Divisor = Callable[[Any, Any], Any]
+Scores = Tensor | list[float | None]
 
 
 def grpo(
-    scores: Tensor,
+    scores: Scores,
     groups: Tensor,
     scale: bool = True,
     eps: float = 1e-6,
@@ -40,7 +42,7 @@ def grpo(
 
 
 def rloo(
-    scores: Tensor,
+    scores: Scores,
     groups: Tensor,
     *,
     keep: Tensor | None = None,
@@ -51,33 +53,46 @@ def rloo(
     return _compare(_leave_one_out, scores, groups, keep, process_group, validate)
 
 
+def counted_scores(
+    scores: Scores, groups: Tensor, keep: Tensor | None, validate: bool = True
+) -> Tensor:
+    """The scores as floats `[B]`, with NaN in each row that does not count."""
+    if isinstance(scores, list):
+        checks.check_tensor("groups", groups)
+        numbers = [math.nan if score is None else score for score in scores]
+        scores = torch.tensor(numbers, dtype=torch.float32, device=groups.device)
+    checks.check_like("scores", scores, groups=groups)
+    if scores.ndim != 1:
+        raise ValueError(f"scores has shape {list(scores.shape)}; it must be [B]")
+    if scores.dtype not in (torch.float32, torch.float64):
+        scores = scores.float()
+    if keep is None:
+        return scores
+    checks.check_like("scores", scores, keep=keep)
+    if validate:
+        checks.require_binary("keep", keep, unit="row")
+    return scores.where(keep != 0, math.nan)
+
+
 def _leave_one_out(size: Any, spread: Any) -> Any:
     return 1 - (size > 1) / size
 
 
 def _compare(
     divisor: Divisor,
-    scores: Tensor,
+    scores: Scores,
     groups: Tensor,
     keep: Tensor | None,
     ranks: Group,
     validate: bool,
 ) -> Tensor:
-    checks.check_like("scores", scores, groups=groups)
-    if scores.ndim != 1:
-        raise ValueError(f"scores has shape {list(scores.shape)}; it must be [B]")
+    scores = counted_scores(scores, groups, keep, validate)
     if groups.dtype != torch.int64:
         if len(groups):  # an empty shard is often built without a dtype
             checks.check_integers("groups", groups)
         groups = groups.long()
-    if scores.dtype not in (torch.float32, torch.float64):
-        scores = scores.to(result_dtype(scores))
-    if keep is not None:
-        checks.check_like("scores", scores, keep=keep)
-        if validate:
-            checks.require_binary("keep", keep, unit="row")
-        keep = keep != 0
-        scores = scores.where(keep, 0)
+    keep = ~scores.isnan()
+    scores = scores.where(keep, 0)
 
     def require_finite() -> None:
         checks.refuse(~scores.isfinite(), scores, "scores", "it must be finite", unit="row")

@@ -4,16 +4,24 @@ Each term is per token, differentiable, and exactly 0 at masked positions, where
 neither the value nor the gradient. Tensors are `[B, T]` or packed. To reduce:
 
     loss = (policy_loss(...) * loss_weights(mask)).sum()
+
+Finite log-probs give a finite loss and gradient: one below −1e9 counts as −1e9, and a ratio stops
+growing at e^20. For float16 log-probs, whose gradient must fit in float16, it stops at 256.
 """
 
 import math
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lmcredit.backends.layout import episode_sums, result_dtype, spread
 from lmcredit.estimators import checks
 from lmcredit.estimators.distributed import Group, total
+
+LEVELS = ("token", "sequence")
+_LEAST_LOGPROB = -1e9
+_LOGITS_AT_ONCE = 2**25
 
 
 def policy_loss(
@@ -24,27 +32,82 @@ def policy_loss(
     clip: float = 0.2,
     clip_high: float | None = None,
     *,
+    level: str = "token",
+    cu_seqlens: Tensor | None = None,
     validate: bool = True,
 ) -> Tensor:
     """PPO's clipped loss:  max(−A·x, −A·clip(x, 1 − clip, 1 + clip_high)),  x = π/π_old.
 
-    `clip_high` defaults to `clip`. Beside a `[B, T]` mask, `advantages` may also be `[B]`.
+    `clip_high` defaults to `clip`. `advantages` may also have one entry per episode.
+
+    `level="sequence"` is GSPO in its token form: x has the value of the episode's geometric mean
+    ratio and the gradient of the token's own, so each token keeps its advantage. That mean stays
+    close to 1, so GSPO clips at about 4e-4.
     """
-    clip_high = clip if clip_high is None else clip_high
-    checks.check_number("clip", clip, 0, 1)
-    checks.check_number("clip_high", clip_high, 0)
-    checks.check_tensor("advantages", advantages)
-    if advantages.ndim == 1 and mask.ndim == 2:
-        checks.check_per_episode("advantages", advantages, mask, None)
-        advantages = spread(advantages, mask, None)
-    new, old, advantages = _at_actions(
-        mask, validate, logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages
-    )
-    log_ratio, advantages = new - old.detach(), advantages.detach()
-    # Clipped before the exponential, a huge ratio gives a zero gradient and not NaN.
-    capped = log_ratio.clamp(max=math.log1p(clip_high))
-    ratio = torch.where(advantages >= 0, capped, log_ratio).exp()
-    return -advantages * torch.where(advantages >= 0, ratio, ratio.clamp(min=1 - clip))
+    checks.check_choice("level", level, LEVELS)
+    low, high = clip_range(clip, clip_high)
+    new, old = _logprobs(mask, cu_seqlens, validate, logprobs=logprobs, old_logprobs=old_logprobs)
+    advantages = token_advantages(advantages, mask, cu_seqlens, validate)
+    log_ratio = new - old.detach()
+    if level == "sequence":
+        checks.check_batch(mask, cu_seqlens, validate)
+        lengths = episode_sums(mask != 0, cu_seqlens).clamp(min=1)
+        mean = episode_sums(log_ratio.detach(), cu_seqlens) / lengths
+        log_ratio = spread(mean, mask, cu_seqlens) + (new - new.detach())
+    ratio = log_ratio.clamp(max=_largest_log_ratio(logprobs)).exp()
+    return -advantages * torch.where(advantages >= 0, ratio.clamp(max=high), ratio.clamp(min=low))
+
+
+def cispo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """CISPO:  −clip(x, 1 − clip, 1 + clip_high)·A·log π,  with no gradient through x = π/π_old.
+
+    The clip limits a token's weight, where `policy_loss` would take its gradient away.
+    """
+    low, high = clip_range(clip, clip_high)
+    new, old = _logprobs(mask, cu_seqlens, validate, logprobs=logprobs, old_logprobs=old_logprobs)
+    weight = (new - old).detach().exp().clamp(low, high)
+    return -weight * token_advantages(advantages, mask, cu_seqlens, validate) * new
+
+
+def importance_weights(
+    logprobs: Tensor,
+    sampling_logprobs: Tensor,
+    mask: Tensor,
+    limit: float | tuple[float, float] = 2.0,
+    *,
+    level: str = "token",
+    cu_seqlens: Tensor | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """What to multiply a loss by when a sampler μ drew the tokens for a policy π:  min(π/μ, limit).
+
+    A band, `limit=(low, high)`, gives π/μ inside it and 0 outside. With `level="sequence"`, π/μ is
+    the product over the episode's actions. The weights are `[B, T]`, and detached.
+    """
+    checks.check_choice("level", level, LEVELS)
+    given = {"logprobs": logprobs, "sampling_logprobs": sampling_logprobs}
+    log_ratio = torch.sub(*_logprobs(mask, cu_seqlens, validate, **given)).detach()
+    if level == "sequence":
+        checks.check_batch(mask, cu_seqlens, validate)
+        log_ratio = spread(episode_sums(log_ratio, cu_seqlens), mask, cu_seqlens)
+    ratio = log_ratio.exp().where(mask != 0, 0)
+    if not isinstance(limit, (tuple, list)):
+        checks.check_positive("limit", limit)
+        return ratio.clamp(max=limit)
+    low, high = limit
+    checks.check_number("the low end of limit", low, 0)
+    checks.check_number("the high end of limit", high, low)
+    return ratio.where((low <= ratio) & (ratio <= high), 0)
 
 
 def value_loss(
@@ -57,14 +120,14 @@ def value_loss(
     validate: bool = True,
 ) -> Tensor:
     """½(V − G)². With `old_values` and `clip`:  ½·max((V − G)², (clip(V, V_old ± clip) − G)²)."""
-    values, returns = _at_actions(mask, validate, values=values, returns=returns)
+    values, returns = _at_actions(mask, None, validate, values=values, returns=returns)
     error = (values - returns.detach()).square()
     if old_values is None and clip is None:
         return error / 2
     if old_values is None or clip is None:
         raise ValueError("to clip the value loss give both old_values and clip")
     checks.check_number("clip", clip, 0)
-    (old,) = _at_actions(mask, validate, old_values=old_values.detach())
+    (old,) = _at_actions(mask, None, validate, old_values=old_values.detach())
     return error.maximum((values.clamp(old - clip, old + clip) - returns.detach()).square()) / 2
 
 
@@ -73,14 +136,52 @@ def kl(
 ) -> Tensor:
     """A sample estimate of KL(π ‖ π_ref) at each token, with d = log π − log π_ref:
 
-        k1 = d        k2 = d²/2        k3 = exp(−d) + d − 1
+        kind                     as a loss on π's own samples, its mean gradient is
+        k1    d                  0
+        k2    d²/2               that of KL(π ‖ π_ref)
+        k3    exp(−d) + d − 1    that of KL(π_ref ‖ π), the other direction
 
-    As a reward, `rewards - beta * kl(...)`; as a loss term, add `beta * kl(..., "k3")`.
+    So k1 belongs in the rewards, `rewards - beta * kl(...)`, and k2 or k3 in the loss.
     """
     checks.check_choice("kind", kind, ("k1", "k2", "k3"))
-    logprobs, reference = _at_actions(mask, validate, logprobs=logprobs, reference=reference)
-    d = logprobs - reference.detach()
-    return d if kind == "k1" else d.square() / 2 if kind == "k2" else torch.expm1(-d) + d
+    new, fixed = _logprobs(mask, None, validate, logprobs=logprobs, reference=reference)
+    d = new - fixed.detach()
+    if kind == "k3":
+        d = d.clamp(min=-_largest_log_ratio(logprobs))
+        return torch.expm1(-d) + d
+    return d if kind == "k1" else d.square() / 2
+
+
+def exact_kl(logits: Tensor, reference: Tensor, mask: Tensor, *, validate: bool = True) -> Tensor:
+    """KL(π ‖ π_ref) at the state before each token, `[B, T]`:  Σ_v π(v)·(log π(v) − log π_ref(v)).
+
+    This is k1's mean, without its noise. `logits` and `reference` are `[B, T, V]` logits or
+    log-probs, and may hold −inf. The gradient flows into `logits` only.
+    """
+    checks.check_like("logits", logits, reference=reference)
+    checks.check_table("logits", logits, mask, "vocabulary")
+    states = max(1, _LOGITS_AT_ONCE // logits.shape[-1])
+    flat = (x.flatten(0, -2) for x in (logits, reference.detach(), mask[..., None] != 0))
+    parts = list(zip(*(x.split(states) for x in flat), strict=True))
+    if len(parts) == 1:
+        divergence = _divergence(*parts[0])
+    else:  # recomputing in the backward pass saves four float32 copies of the logits
+        divergence = torch.cat([checkpoint(_divergence, *x, use_reentrant=False) for x in parts])
+    divergence = divergence.view(mask.shape)
+    if validate:
+        checks.require_binary("mask", mask)
+        advice = "logits or reference holds NaN or +inf there, or nothing but -inf"
+        checks.refuse(divergence.isnan(), divergence, "the KL", advice)
+    return divergence
+
+
+def _divergence(logits: Tensor, reference: Tensor, action: Tensor) -> Tensor:
+    dtype = result_dtype(logits, reference)
+    own, other = (
+        x.where(action, 0).log_softmax(-1, dtype).clamp(min=_LEAST_LOGPROB)
+        for x in (logits, reference)
+    )
+    return (own.exp() * (own - other)).sum(-1)
 
 
 def loss_weights(
@@ -120,9 +221,43 @@ def loss_weights(
     return action / (rows * length)
 
 
-def _at_actions(mask: Tensor, validate: bool, **tensors: Tensor) -> list[Tensor]:
+def clip_range(clip: float, clip_high: float | None) -> tuple[float, float]:
+    """The least and the greatest ratio that is not clipped."""
+    clip_high = clip if clip_high is None else clip_high
+    checks.check_number("clip", clip, 0, 1)
+    checks.check_number("clip_high", clip_high, 0)
+    return 1 - clip, 1 + clip_high
+
+
+def token_advantages(
+    advantages: Tensor, mask: Tensor, cu_seqlens: Tensor | None, validate: bool
+) -> Tensor:
+    """Advantages per token or per episode, as one per token: detached, and 0 where masked."""
+    checks.check_tensor("advantages", advantages)
+    per_episode = advantages.ndim == 1 and advantages.shape != mask.shape
+    if per_episode and (mask.ndim == 2 or cu_seqlens is not None):
+        checks.check_batch(mask, cu_seqlens, validate)
+        checks.check_per_episode("advantages", advantages, mask, cu_seqlens)
+        advantages = spread(advantages, mask, cu_seqlens)
+    return _at_actions(mask, cu_seqlens, validate, advantages=advantages.detach())[0]
+
+
+def _largest_log_ratio(logprobs: Tensor) -> float:
+    # 256 is the square root of the largest float16, which leaves as much room for the advantage.
+    return math.log(256) if logprobs.dtype == torch.float16 else 20.0
+
+
+def _logprobs(
+    mask: Tensor, cu_seqlens: Tensor | None, validate: bool, **tensors: Tensor
+) -> list[Tensor]:
+    return [x.clamp(min=_LEAST_LOGPROB) for x in _at_actions(mask, cu_seqlens, validate, **tensors)]
+
+
+def _at_actions(
+    mask: Tensor, cu_seqlens: Tensor | None, validate: bool, **tensors: Tensor
+) -> list[Tensor]:
     checks.check_like("mask", mask, **tensors)
     if validate:
-        checks.require_finite(mask, **tensors)
+        checks.require_finite(mask, cu_seqlens, **tensors)
     action, dtype = mask != 0, result_dtype(*tensors.values())
     return [value.to(dtype).where(action, 0) for value in tensors.values()]

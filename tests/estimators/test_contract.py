@@ -122,6 +122,15 @@ def test_statistics():
     assert far[0].tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5])
 
 
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_row_with_no_score_moves_no_baseline(validate):
+    groups = tensor([0, 0, 0, 1, 1, 2])
+    for scores in ([1, None, 0, None, 5, None], tensor([1, NAN, 0, NAN, 5, NAN])):
+        assert lc.rloo(scores, groups, validate=validate).tolist() == [1, 0, -1, 0, 0, 0]
+        advantages = lc.grpo(scores, groups, validate=validate)
+        assert advantages.tolist() == pytest.approx([0.5**0.5, 0, -(0.5**0.5), 0, 0, 0], rel=1e-5)
+
+
 @pytest.mark.parametrize("huge", [1e30, math.inf])
 def test_nothing_leaks_into_a_window_an_episode_or_a_row(huge):
     rewards, ones = torch.ones(40), torch.ones(40)
@@ -221,7 +230,7 @@ def test_more_bad_input():
     for bad in (math.inf, NAN):
         with pytest.raises(ValueError, match=f"log_ratios is {bad} at row 0, position 0"):
             lc.vtrace(0 * x[None], x[None], mask[None], x[None] + bad, truncated=False)
-    with pytest.raises(ValueError, match="scores is nan at row 1"):
-        lc.grpo(tensor([0, NAN]), tensor([0, 1]))
+    with pytest.raises(ValueError, match="scores is inf at row 1"):
+        lc.grpo(tensor([NAN, math.inf]), tensor([0, 1]))
     with pytest.raises(TypeError, match="groups must hold integers"):
         lc.rloo(x, x)

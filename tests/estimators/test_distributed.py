@@ -25,7 +25,7 @@ def compute(rows, group):
         lc.whiten(x, mask, **shared),
         lc.whiten(0 * x + 0.9, mask, **shared),
         lc.grpo(scores, groups, keep=keep, **shared),
-        lc.rloo(scores, groups, **shared),
+        lc.rloo(scores.where(keep, torch.nan), groups, **shared),
     ]
     overall = [
         lc.explained_variance(x.cos(), x, mask, **shared),
@@ -48,8 +48,8 @@ def work(rank, rendezvous):
         expected = [x[rows] for x in per_row], overall
         torch.testing.assert_close(compute(rows, dist.group.WORLD), expected)
     gc.disable()
-    scores = torch.tensor([torch.nan if rank else 0.0])
-    with pytest.raises(ValueError, match="scores is nan" if rank else "another rank"):
+    scores = torch.tensor([torch.inf if rank else 0.0])
+    with pytest.raises(ValueError, match="scores is inf" if rank else "another rank"):
         lc.grpo(scores, torch.tensor([0]), process_group=dist.group.WORLD)
     group = weakref.ref(dist.group.WORLD)
     dist.destroy_process_group()
