@@ -40,6 +40,14 @@ def integer(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     return whole
 
 
+def action(name: str, value: Any, allowed: Bools, state: int) -> int:
+    """An action that the state allows."""
+    whole = integer(name, value, 0, allowed.shape[1] - 1)
+    if not allowed[state, whole]:
+        raise ValueError(f"{name} {whole} is not allowed in state {state}")
+    return whole
+
+
 def choice(name: str, value: str, options: Collection[str]) -> str:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")

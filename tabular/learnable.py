@@ -10,7 +10,7 @@ import numpy as np
 from . import checks
 from .agent import Agent, Policy, Trace, Value
 from .checks import Bools
-from .mdp import MDP
+from .mdp.process import MDP
 
 
 def check_can_act(agent: Agent, mdp: MDP | None) -> None:
@@ -32,7 +32,7 @@ def check_can_act(agent: Agent, mdp: MDP | None) -> None:
 
 
 def check_episodes_end(agent: Agent, mdp: MDP) -> None:
-    from .chains import route_to_end
+    from .mdp.chains import route_to_end
 
     stuck = _visited(agent, mdp) & (route_to_end(mdp, _usable(agent.behaviour, agent, mdp)) < 0)
     if stuck.any():
@@ -43,8 +43,8 @@ def check_episodes_end(agent: Agent, mdp: MDP) -> None:
 
 
 def _check_values_exist(agent: Agent, mdp: MDP) -> None:
-    from .chains import has_paying_loop, route_to_end
-    from .solvers import policy_iteration
+    from .mdp.chains import has_paying_loop, route_to_end
+    from .mdp.solvers import policy_iteration
 
     optimises = agent.settings.value == Value.MAX or not len(agent.target.table)
     usable = _usable(
@@ -73,6 +73,6 @@ def _usable(policy: Policy, agent: Agent, mdp: MDP) -> Bools:
 
 
 def _visited(agent: Agent, mdp: MDP) -> Bools:
-    from .chains import reachable
+    from .mdp.chains import reachable
 
     return reachable(mdp, _usable(agent.behaviour, agent, mdp))

@@ -24,7 +24,7 @@ from .agent import (
 )
 from .checks import Floats, Ints
 from .jit import entry_point, inlined, specialised
-from .mdp import MDP
+from .mdp.process import MDP
 from .schedules import is_constant
 from .updates import Mechanism
 

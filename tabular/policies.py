@@ -18,6 +18,16 @@ def epsilon_greedy(q: ArrayLike, epsilon: float = 0.0) -> Floats:
     return epsilon * uniform(q > -np.inf) + (1 - epsilon) * uniform(q == best[..., None])
 
 
+def softmax(q: ArrayLike, temperature: float = 1.0) -> Floats:
+    """π [..., S, A] ∝ exp(q / temperature), from q [..., S, A]. At temperature 0 it is greedy."""
+    if checks.number("temperature", temperature, 0) == 0:
+        return epsilon_greedy(q)
+    q = np.asarray(q, dtype=np.float64)
+    best = checks.finite("the maximum of q", q.max(-1))
+    weights = np.exp((q - best[..., None]) / temperature)
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def uniform(chosen: Bools) -> Floats:
     """Equal probabilities for the chosen actions of each state."""
     return chosen / chosen.sum(-1, keepdims=True)

@@ -14,7 +14,7 @@ from .checks import Floats, Ints
 from .learnable import check_can_act, check_episodes_end
 from .learners.recipe import Learner
 from .loops import GOING, TERMINATED, TRUNCATED, Limits, World, kernels
-from .mdp import MDP
+from .mdp.process import MDP
 from .schedules import Rate
 from .updates import MONTE_CARLO
 

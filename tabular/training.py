@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from .learners.recipe import Learner
-from .mdp import MDP
+from .mdp.process import MDP
 from .run import Run
 
 

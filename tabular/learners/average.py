@@ -59,7 +59,7 @@ class MultiStep(TwoRates):
 
     @classmethod
     def hu_wu(cls, **options: Any) -> Self:
-        """The likeliest reading of Hu and Wu (2000), uncut and gated. It warns: it is unstable."""
+        """Uncut traces with the gated gain rule. It warns: lasting exploration destabilises it."""
         return cls(cut=False, gain_rule="gated", **options)
 
     def carried_by(self, mechanism: Mechanism) -> Recipe:

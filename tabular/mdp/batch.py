@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from . import checks
-from .checks import Floats, Ints
-from .mdp import MDP
+from .. import checks
+from ..checks import Floats, Ints
+from ..targets import discounted_returns
+from .process import MDP
 from .solvers import evaluate_policy
-from .targets import discounted_returns
 
 # (states, rewards). With as many states as rewards it terminated; with one more, it was cut there.
 Episode = tuple[Sequence[int], Sequence[float]]

@@ -1,7 +1,8 @@
-import gymnasium as gym
+import copy
+import pickle
+
 import numpy as np
 import pytest
-from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import tabular as tb
@@ -86,63 +87,31 @@ def test_float32_probabilities_are_renormalised():
     assert_allclose(tb.evaluate_policy(mdp, [0] * 3, 0.9999).values, 10_000, rtol=1e-10)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("FrozenLake-v1", {}),
-        ("CliffWalking-v1", {"is_slippery": True}),
-        ("Taxi-v4", {}),
-    ],
-)
-def test_gymnasium_tables_satisfy_the_bellman_equation(name, options):
-    env = gym.make(name, **options)
-    mdp = tb.MDP.from_gymnasium(env)
-    assert_allclose(mdp.start, env.unwrapped.initial_state_distrib)
-    for gamma in (0.9, 1):
-        v = tb.value_iteration(mdp, gamma).values
-        for state, actions in env.unwrapped.P.items():
-            q = [
-                sum(p * (r + (0 if done else gamma * v[to])) for p, to, r, done in outcomes)
-                for outcomes in actions.values()
-            ]
-            assert v[state] == pytest.approx(max(q), abs=1e-8)
-
-
-def test_frozen_lake_is_crossed_14_times_in_17():
-    mdp = tb.MDP.from_gymnasium(gym.make("FrozenLake-v1"))
-    policy = tb.value_iteration(mdp, 1).policy
-    assert tb.evaluate_policy(mdp, policy, 1).values[0] == pytest.approx(14 / 17)
+def test_stepping_by_hand_draws_the_outcomes():
+    mdp = tb.MDP.from_transitions(
+        0, 0, [0, 1], [0.25, 0.75], [2, -1], [False, True], reward_std=[0, 0.5]
+    )
+    assert mdp.outcomes(0, 0) == [(0.25, 0, 2, False), (0.75, 1, -1, True)]
+    rng = np.random.default_rng(0)
+    to, reward, terminated = np.transpose([mdp.step(0, 0, rng) for _ in range(2000)])
+    assert to.mean() == pytest.approx(0.75, abs=0.04) and (terminated == to).all()
+    assert set(reward[to == 0]) == {2}
+    assert_allclose([reward[to == 1].mean(), reward[to == 1].std()], [-1, 0.5], atol=0.06)
+    assert mdp.step(0, 0, seed=3) == mdp.step(0, 0, seed=3)
+    assert {tb.envs.access_control().reset(rng) for _ in range(30)} == {40, 41, 42, 43}
 
 
 @pytest.mark.parametrize(
-    ("space", "names"),
-    [
-        (spaces.Discrete(3, start=-1), [-1, 0, 1]),
-        (spaces.Tuple([spaces.Discrete(1), spaces.Discrete(3, start=4)]), [(0, 4), (0, 5), (0, 6)]),
-        (spaces.MultiDiscrete([1, 3]), [0, 1, 2]),
-    ],
-    ids=repr,
+    ("state", "action", "message"), [(-1, 0, "state"), (0, 2, "action"), (1, 1, "not allowed")]
 )
-def test_a_table_may_be_keyed_by_observations_and_lack_a_start(space, names):
-    env, (first, second, last) = gym.Env(), names
-    env.observation_space, env.action_space = space, spaces.Discrete(2, start=1)
-    env.P = {
-        second: {2: [(1, last, 4, True)], 1: [(1, last, 3, True)]},
-        first: {1: [(1, second, 1, False)], 2: [(1, last, 2, True)]},
-    }
-    with pytest.warns(UserWarning, match="start="):
-        mdp = tb.MDP.from_gymnasium(env)
-    assert mdp.start.tolist() == [0.5, 0.5, 0]
-    assert tb.value_iteration(mdp, 1).q.tolist() == [[5, 2], [3, 4], [0, 0]]
-    assert tb.MDP.from_gymnasium(env, start=0).start.tolist() == [1, 0, 0]
+def test_a_step_that_does_not_exist_is_refused(state, action, message):
+    with pytest.raises(ValueError, match=message):
+        tb.envs.puterman_two_states().step(state, action)
 
 
-def test_a_table_that_is_not_the_environment_is_refused():
-    doubled = gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), lambda r: 2 * r)
-    for env, message in [
-        (gym.make("Blackjack-v1"), "has no `P`"),
-        (gym.make("Taxi-v4", fickle_passenger=True), "fickle"),
-        (doubled, "TransformReward"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            tb.MDP.from_gymnasium(env)
+def test_a_copy_is_read_only_too():
+    mdp = tb.envs.cliff()
+    assert mdp.rewards.min() == -100
+    for other in (copy.deepcopy(mdp), pickle.loads(pickle.dumps(mdp))):
+        assert other.grid == mdp.grid
+        assert not any(x.flags.writeable for x in (other.transitions, other.start, other.rewards))

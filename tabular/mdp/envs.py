@@ -5,14 +5,15 @@ On a grid, the state is row·width + column and the actions are up, right, down 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from . import checks
-from .mdp import MDP
+from .. import checks
+from .grids import grid_world, on_grid
+from .process import MDP
 
 __all__ = [
     "access_control",
@@ -34,7 +35,6 @@ __all__ = [
 ]
 
 Row = tuple[int, int, int, float, float]  # state, action, next state, probability, reward
-Cell = tuple[int, int]
 
 
 def random_walk(n_states: int = 5, left_reward: float = 0.0) -> MDP:
@@ -50,34 +50,33 @@ def random_walk(n_states: int = 5, left_reward: float = 0.0) -> MDP:
 
 def cliff() -> MDP:
     """SB 6.6. Each step costs 1; the cliff costs 100 and leads back to the start, state 36."""
-
-    def step(_: Cell, to: Cell) -> tuple[Cell, float]:
-        return ((3, 0), -100) if to[0] == 3 and 0 < to[1] < 11 else (to, -1)
-
-    return _grid(4, 12, step, start=36, terminal=[47])
+    rows = ["." * 12] * 3 + ["S" + "C" * 10 + "G"]
+    return grid_world(rows, step_reward=-1, rewards={"G": -1})
 
 
 def windy_grid() -> MDP:
     """SB 6.5. Each step costs 1, and the middle columns blow upwards. From state 30 to 37."""
     wind = (0, 0, 0, 1, 1, 1, 2, 2, 1, 0)
-    return _grid(7, 10, lambda _, to: (to, -1), wind, start=30, terminal=[37])
+    rows = ["." * 10] * 3 + ["S......G.."] + ["." * 10] * 3
+    return on_grid(rows, lambda _, to: [(to, 1, -1)], wind=wind)
 
 
 def jump_grid() -> MDP:
     """SB 3.5. On 5×5, two cells jump and pay 10 and 5; hitting the edge costs 1. It never ends."""
-    jumps = {(0, 1): ((4, 1), 10.0), (0, 3): ((2, 3), 5.0)}
-    return _grid(5, 5, lambda at, to: jumps.get(at, (to, -float(to == at))))
+    jumps = {1: (21, 1, 10), 3: (13, 1, 5)}
+    return on_grid(["." * 5] * 5, lambda at, to: [jumps.get(at, (to, 1, -float(to == at)))])
 
 
 def corner_grid() -> MDP:
     """SB 4.1. On 4×4, each step costs 1 until one of two opposite corners."""
-    return _grid(4, 4, lambda _, to: (to, -1), terminal=[0, 15])
+    return grid_world(["G...", "....", "....", "...G"], step_reward=-1, rewards={"G": -1})
 
 
 def goal_grid(size: int = 8) -> MDP:
     """Crossing from one corner to the other pays 1 and starts again: gain 1 / (2·size − 2)."""
-    goal = (checks.integer("size", size, 2) - 1,) * 2
-    return _grid(size, size, lambda _, to: ((0, 0), 1) if to == goal else (to, 0), start=0)
+    goal = checks.integer("size", size, 2) ** 2 - 1
+    rows = ["S".ljust(size, ".")] + ["." * size] * (size - 1)
+    return on_grid(rows, lambda _, to: [(0, 1, 1) if to == goal else (to, 1, 0)])
 
 
 def ring(n_states: int = 25) -> MDP:
@@ -216,24 +215,6 @@ def _from_rows(rows: Iterable[Row], **options: Any) -> MDP:
     return MDP.from_transitions(
         state, action, next_state, probability, reward, allowed=allowed, **options
     )
-
-
-def _grid(
-    height: int,
-    width: int,
-    step: Callable[[Cell, Cell], tuple[Cell, float]],
-    wind: tuple[int, ...] | None = None,
-    **options: Any,
-) -> MDP:
-    """`step` maps a cell, and the one that the move reaches, to where it ends up and its reward."""
-    rows = []
-    for row, column in np.ndindex(height, width):
-        for action, (down, right) in enumerate([(-1, 0), (0, 1), (1, 0), (0, -1)]):
-            down -= wind[column] if wind else 0
-            moved = min(max(row + down, 0), height - 1), min(max(column + right, 0), width - 1)
-            to, reward = step((row, column), moved)
-            rows.append((row * width + column, action, to[0] * width + to[1], 1.0, reward))
-    return _from_rows(rows, **options)
 
 
 def _loops(*payments: list[int]) -> MDP:

@@ -1,15 +1,15 @@
 """A finite Markov decision process, stored as a list of its transitions."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import checks
-from .checks import Bools, Floats, Ints
+from .. import checks
+from ..checks import Bools, Floats, Ints
 
 MAX_RESTART_TRANSITIONS = 50_000_000
 
@@ -27,6 +27,16 @@ TRANSITION = np.dtype(
 )
 
 
+Seed: TypeAlias = int | np.random.Generator | None
+
+
+class Outcome(NamedTuple):
+    probability: float
+    next_state: int
+    reward: float  # the mean, where there is noise
+    terminated: bool
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class MDP:
     """S states and A actions. Build one with `from_transitions`, `from_dense` or `from_gymnasium`.
@@ -34,16 +44,22 @@ class MDP:
     transitions   [N] records, sorted by (state, action), with the fields of `from_transitions`
     start         [S] where an episode begins
     allowed       [S, A] true for the actions that a state offers
+    grid          the rows of its map, if it is a grid world
     """
 
     transitions: np.ndarray
     start: Floats
     allowed: Bools
+    grid: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         # Compiled loops index with these arrays unchecked, so they must stay as validated.
         for array in (self.transitions, self.start, self.allowed):
             _read_only(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, so that a copy is read-only too."""
+        return type(self), (self.transitions, self.start, self.allowed, self.grid)
 
     @classmethod
     def from_transitions(
@@ -131,12 +147,33 @@ class MDP:
         `start`, `terminal` and `allowed`, as in `from_transitions`, add what it does not say.
         A time limit is no part of an MDP: give `learn` a `time_limit` to keep it.
         """
-        from .gym import read_model, read_start
+        from .gym_tables import read_model, read_start
 
         columns, shape = read_model(env)
         if "start" not in options:
             options["start"] = read_start(env)
         return cls.from_transitions(*columns, shape=shape, **options)
+
+    def reset(self, seed: Seed = None) -> int:
+        """Draw the first state of an episode."""
+        return int(np.random.default_rng(seed).choice(self.n_states, p=self.start))
+
+    def step(self, state: int, action: int, seed: Seed = None) -> tuple[int, float, bool]:
+        """Draw (next state, reward, terminated). In a loop, pass one `Generator` as the seed."""
+        rng, choices = np.random.default_rng(seed), self._transitions_of(state, action)
+        drawn = choices[rng.choice(len(choices), p=choices["probability"])]
+        reward = rng.normal(drawn["reward"], drawn["reward_std"])
+        return int(drawn["next_state"]), float(reward), bool(drawn["terminated"])
+
+    def outcomes(self, state: int, action: int) -> list[Outcome]:
+        """Everything that `step` can give."""
+        rows = self._transitions_of(state, action)[list(Outcome._fields)]
+        return [Outcome(*row) for row in rows.tolist()]
+
+    def _transitions_of(self, state: int, action: int) -> np.ndarray:
+        state = checks.integer("state", state, 0, self.n_states - 1)
+        pair = state * self.n_actions + checks.action("action", action, self.allowed, state)
+        return self.transitions[slice(*self.pairs.searchsorted([pair, pair + 1]))]
 
     @property
     def n_states(self) -> int:
@@ -187,7 +224,7 @@ class MDP:
         restarts["probability"] *= self.start[restarts["next_state"]]
         restarts["terminated"] = False
         table = np.concatenate([self.transitions[~ended], restarts])
-        return MDP(_normalised(table, self.allowed), self.start, self.allowed)
+        return replace(self, transitions=_normalised(table, self.allowed))
 
     def __repr__(self) -> str:
         sizes = f"{self.n_states} states, {self.n_actions} actions"

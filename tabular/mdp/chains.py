@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from .checks import Bools, Floats, Ints
-from .mdp import MDP
+from ..checks import Bools, Floats, Ints
+from .process import MDP
 
 DIRECT_STATES = 1500  # up to here, even a factorisation that fills in completely is quick
 
@@ -50,11 +50,12 @@ def linear_solver(matrix: Any, n_states: int) -> Callable[[Floats], Floats]:
     the small ones, so an x that leaves some equation unmet is corrected once.
     """
     factors = cache(lambda: linalg.splu(sparse.csc_array(matrix)))
-
-    magnitudes = abs(matrix)
+    magnitudes, (rows, columns) = abs(matrix), matrix.nonzero()
+    # A factorisation need not fill in beyond the entries' distances from the diagonal.
+    direct = n_states <= DIRECT_STATES or abs(rows - columns).sum() <= DIRECT_STATES**2
 
     def roughly(b: Floats) -> Floats:
-        if n_states > DIRECT_STATES and not factors.cache_info().currsize:
+        if not direct and not factors.cache_info().currsize:
             x, residual = np.zeros_like(b), np.linalg.norm(b)
             while True:
                 x, _ = linalg.gmres(matrix, b, x, rtol=1e-15, restart=40, maxiter=1)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.sparse import linalg
 
 import tabular as tb
 from tabular import envs
@@ -202,6 +203,30 @@ def test_large_chains_fast_and_slow_to_mix():
     assert_allclose(tb.solve_average_reward(mdp).gain, gain, atol=1e-9)
     walk = tb.evaluate_policy(envs.random_walk(4999), [0] * 5001, 1).values
     assert_allclose(walk[:-1], np.arange(5000) / 5000, atol=1e-8)
+
+
+def corridor(n_states, exits):
+    """Left (0) or right (1), with 1 paid for pushing at the right end. The ends may be exits."""
+    state, action = np.divmod(np.arange(2 * n_states), 2)
+    to = state + 2 * action - 1
+    ends = exits & ((to < 0) | (to == n_states))
+    return tb.MDP.from_transitions(state, action, to.clip(0, n_states - 1), 1, to == n_states, ends)
+
+
+def test_a_corridor_takes_a_few_evaluations_however_long_it_is(monkeypatch):
+    factorised, splu = [], linalg.splu
+
+    def counted(matrix):
+        factorised.append(matrix.shape)
+        assert len(factorised) < 20
+        return splu(matrix)
+
+    monkeypatch.setattr(linalg, "splu", counted)
+    monkeypatch.setattr(linalg, "gmres", None)  # it converges slowly on a corridor
+    values = tb.policy_iteration(corridor(2000, False), 0.999).values
+    assert_allclose(values, 0.999 ** np.arange(2000)[::-1] / 0.001)
+    assert_allclose(tb.policy_iteration(corridor(2000, True), 1).values, 1)
+    assert_allclose(tb.solve_average_reward(corridor(2000, False)).gain, 1)
 
 
 def stay_or_leave(stay, leave):

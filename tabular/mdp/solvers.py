@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from . import checks
+from .. import checks
+from ..checks import Floats, Ints
+from ..policies import as_probabilities
+from ..rules import backup
 from .chains import LongRun, induced_chain, linear_solver, lookahead, route_to_end
-from .checks import Floats, Ints
-from .mdp import MDP
-from .policies import as_probabilities
-from .rules import backup
+from .process import MDP
 
 TIE = 1e-11  # actions this close, relative to what their values are made of, are equally good
 ROUNDING = 8 * np.finfo(float).eps
@@ -146,16 +146,18 @@ def solve_average_reward(mdp: MDP) -> AverageSolution:
         solution, chain = _evaluate_long_run(mdp, policy)
         paid = abs(_taken(rewards, policy))
         tie = _tie(chain.gain(paid) if np.ptp(solution.gain) else solution.gain)
-        next_gain = np.where(mdp.allowed, ahead(solution.gain), -np.inf)
-        improved = _improve(policy, next_gain, tie)
-        if (improved == policy).all():
+        gained, values = np.where(rewards > -np.inf, 0, rewards), solution.gain
+        next_gain = gained + ahead(values)
+        if (_improve(policy, next_gain, tie) == policy).all():  # so improve the bias instead
             keeps_gain = next_gain >= (next_gain.max(1) - tie)[:, None]
-            q = np.where(keeps_gain, solution.q, -np.inf)
-            size = paid + abs(solution.bias)
-            improved = _improve(policy, q, _tie(size + chain.gain(size)))
+            gained = np.where(keeps_gain, rewards - solution.gain[:, None], -np.inf)
+            values, size = solution.bias, paid + abs(solution.bias)
+            tie = _tie(size + chain.gain(size))
+        improved = _improve(policy, gained + ahead(values), tie)
         if hash(improved.tobytes()) in seen:  # unchanged, or circling among ties by rounding
             return solution
-        policy = improved
+        further = _spread(policy, values, gained, 1.0, ahead, tie)
+        policy = improved if hash(further.tobytes()) in seen else further
 
 
 def relative_value_iteration(
@@ -202,10 +204,35 @@ def _iterate_policies(mdp: MDP, gamma: float, policy: Ints) -> Solution:
         total, r = _discounted_chain(mdp, probabilities, gamma)
         values = total(r)
         q = backup(rewards, gamma, ahead(values))
-        improved = _improve(policy, q, _tie(total(abs(r)) if r.min() < 0 < r.max() else values))
+        tie = _tie(total(abs(r)) if r.min() < 0 < r.max() else values)
+        improved = _improve(policy, q, tie)
         if hash(improved.tobytes()) in seen:  # unchanged, or circling among ties by rounding
             return Solution(values, q, policy)
-        policy = improved
+        further = _spread(policy, values, rewards, gamma, ahead, tie)
+        policy = improved if hash(further.tobytes()) in seen else further
+
+
+def _spread(
+    policy: Ints,
+    values: Floats,
+    rewards: Floats,
+    gamma: float,
+    ahead: Callable[[Floats], Floats],
+    tie: Floats,
+) -> Ints:
+    """Improve a policy from its values by cheap sweeps, for as long as each changes an action.
+
+    News travels one step a sweep, so without these a corridor costs an evaluation for each state.
+    """
+    policy = policy.copy()
+    for _ in range(len(policy)):
+        q = backup(rewards, gamma, ahead(values))
+        best, values = q.max(1), _taken(q, policy)
+        better = np.flatnonzero(best - values > tie + TIE * abs(best))
+        if not better.size:
+            break
+        policy[better], values[better] = q[better].argmax(1), best[better]
+    return policy
 
 
 def _discounted_chain(
@@ -235,7 +262,7 @@ def _improve(policy: Ints, q: Floats, tie: Floats) -> Ints:
 
 
 def _taken(table: Floats, policy: Ints) -> Floats:
-    return table[np.arange(len(policy)), policy]
+    return table.ravel("F").take(policy * len(policy) + np.arange(len(policy)))
 
 
 def _rewards(mdp: MDP) -> Floats:

@@ -1,0 +1,3 @@
+"""The world: an MDP, classic tasks, Gymnasium's tables, exact solvers and pictures."""
+
+from . import envs as envs
