@@ -3,6 +3,8 @@ from .credit.critic import fit_critic as fit_critic
 from .credit.explanation import explain as explain
 from .credit.fitting import fit_value_head as fit_value_head
 from .credit.page import credit_page as credit_page
+from .credit.rollouts import credit_rollouts as credit_rollouts
+from .credit.rollouts import fit_rollouts as fit_rollouts
 from .credit.vine import sampled_values as sampled_values
 from .episodes.building import episodes_from_chats as episodes_from_chats
 from .episodes.building import episodes_from_generate as episodes_from_generate
@@ -15,6 +17,9 @@ from .episodes.record import Episodes as Episodes
 from .estimators.action_values import q_returns as q_returns
 from .estimators.groups import grpo as grpo
 from .estimators.groups import rloo as rloo
+from .estimators.losses import cispo_loss as cispo_loss
+from .estimators.losses import exact_kl as exact_kl
+from .estimators.losses import importance_weights as importance_weights
 from .estimators.losses import kl as kl
 from .estimators.losses import loss_weights as loss_weights
 from .estimators.losses import policy_loss as policy_loss
