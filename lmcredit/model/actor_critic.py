@@ -1,31 +1,40 @@
 """A causal language model with a value head."""
 
 import dataclasses
+import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from numbers import Integral
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from lmcredit.backends.layout import result_dtype
-from lmcredit.episodes.prompts import Prompt, context_length, encode_prompts, require_fit
-from lmcredit.episodes.record import Episodes, fresh_groups
+from lmcredit.episodes.prompts import Prompt, context_length
+from lmcredit.episodes.record import Columns, Episodes, Sampling
 from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel, storage
+from lmcredit.model.attachments import evaluating, input_device
 from lmcredit.model.decoding import CachedDecoder, Decoder, choose_decoder
-from lmcredit.model.fast_cpu import evaluating
-from lmcredit.model.forward import Reading, read
-from lmcredit.model.heads import HEADS, ValueHead
-from lmcredit.model.logprobs import token_logprobs
-from lmcredit.model.sampling import sample_batch
-
-MAX_SAMPLED_TOKENS = 10**9  # rows × max_new_tokens in one call
+from lmcredit.model.drawing import require_numbers
+from lmcredit.model.forking import Continuations, Fork, Odds, Rule, require_forks_fit
+from lmcredit.model.forward import (
+    Reading,
+    can_skip_above,
+    plain_inputs,
+    read_episodes,
+    skipping_above,
+)
+from lmcredit.model.heads import HEADS, ValueHead, layers_of
+from lmcredit.model.logprobs import token_logprobs, token_odds
+from lmcredit.model.request import Request, end_tokens
+from lmcredit.model.sampling import Draft, write
 
 
 class Scored(NamedTuple):
@@ -39,13 +48,15 @@ class Scored(NamedTuple):
 
 class ActorCritic(nn.Module):
     """`lm` is the policy: any causal LM, PEFT-wrapped or not. `value_head` is the critic: "pooled",
-    "linear", or None for a method that needs none.
+    "linear", a module of your own (see `heads`), or None for a method that needs none.
 
     Sampling and scoring never use dropout, whatever mode the model is in.
     """
 
+    stratifies_forks = True
+
     def __init__(
-        self, lm: LanguageModel, tokenizer: Any, value_head: str | None = "pooled"
+        self, lm: LanguageModel, tokenizer: Any, value_head: str | nn.Module | None = "pooled"
     ) -> None:
         super().__init__()
         if not hasattr(lm, "get_output_embeddings") or lm.get_output_embeddings() is None:
@@ -54,12 +65,12 @@ class ActorCritic(nn.Module):
             )
         if lm.config.is_encoder_decoder:
             raise TypeError(f"{type(lm).__name__} is an encoder-decoder, not a causal LM")
-        if getattr(getattr(lm, "active_peft_config", None), "is_prompt_learning", False):
-            raise ValueError(
-                "prompt-learning adapters add tokens of their own; use LoRA or the like"
-            )
         self.lm, self.tokenizer = lm, tokenizer
-        self.value_head = None if value_head is None else self.new_head(value_head)
+        with evaluating(lm):  # it refuses a model that we could not run rightly
+            head = self.new_head(value_head) if isinstance(value_head, str) else value_head
+        layers_of(head)
+        self.value_head: Any = head
+        self._skippable: dict[int, bool] = {}
 
     @classmethod
     def from_pretrained(
@@ -97,19 +108,17 @@ class ActorCritic(nn.Module):
         """An untrained head for this model: the same one in every process."""
         checks.check_choice("value_head", kind, tuple(HEADS))
         with torch.no_grad(), evaluating(self.lm):
-            ids = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
-            inputs = {"input_ids": ids, "attention_mask": ids + 1, "use_cache": False}
+            inputs = plain_inputs([[0]], self.device)
             states = self.lm(**inputs, output_hidden_states=True).hidden_states
         if not states or {state.shape for state in states} != {(1, 1, states[0].shape[-1])}:
             raise ValueError("this model's layers differ in shape, so pass value_head=None")
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(0)
-            head = HEADS[kind](states[0].shape[-1], len(states) - 1)
+            head = HEADS[kind](states[0].shape[-1], len(states) - 1).fresh()
         return head.to(self.device, result_dtype(states[0]))
 
     @property
     def device(self) -> torch.device:
-        return self.lm.device
+        return input_device(self.lm)
 
     @property
     def vocabulary_size(self) -> int:
@@ -126,19 +135,8 @@ class ActorCritic(nn.Module):
 
     def stop_ids(self, more: Iterable[int] | int | None = None) -> set[int]:
         """The model's own end tokens, and `more`."""
-        stops = set()
-        for token in () if more is None else [more] if isinstance(more, int | Integral) else more:
-            if isinstance(token, str):
-                raise TypeError(f"stop token {token!r} is text; give its id")
-            if not 0 <= operator.index(token) < self.vocabulary_size:
-                raise ValueError(
-                    f"stop token {token} is outside the model's {self.vocabulary_size}"
-                )
-            stops.add(int(token))
-        for source in (getattr(self.lm, "generation_config", None), self.lm.config, self.tokenizer):
-            own = getattr(source, "eos_token_id", None)
-            stops.update([own] if isinstance(own, int) else own or ())
-        return stops
+        sources = getattr(self.lm, "generation_config", None), self.lm.config, self.tokenizer
+        return end_tokens(more, self.vocabulary_size, *sources)
 
     @torch.inference_mode(False)  # its tensors could not be scored with gradients later
     @torch.no_grad()
@@ -151,72 +149,121 @@ class ActorCritic(nn.Module):
         stop_token_ids: Iterable[int] | None = None,
         seed: int | None = None,
         *,
+        columns: Columns | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop: str | Iterable[str] | None = None,
+        tools: Sequence[Any] | None = None,
         batch_size: int = 256,
         progress: bool = True,
     ) -> Episodes:
-        """Draw completions from softmax(logits / temperature) and nothing else, in prompt order.
+        """Draw completions, in prompt order, from softmax(logits / temperature).
 
-        A prompt is text, a list of chat messages, or token ids. A row ends at an end token of the
-        model or of `stop_token_ids`; otherwise it is truncated. Without a `seed`, torch's global
-        generator is used. At most `batch_size` rows run at once, fewer if they are long.
+        Nothing is filtered unless `top_k` or `top_p` asks; temperature 0 is greedy. A prompt is
+        text, token ids, or chat messages, whose template is shown the `tools`. A row ends at an end
+        token of the model or of `stop_token_ids`, or with the token that completes a `stop` string;
+        otherwise it is truncated. `columns` hold an entry for each prompt, for reward functions.
+        Without a `seed`, torch's global generator is used. At most `batch_size` rows run at once,
+        fewer if they are long.
         """
-        checks.check_count("max_new_tokens", max_new_tokens)
-        checks.check_count("samples_per_prompt", samples_per_prompt)
         checks.check_count("batch_size", batch_size)
-        checks.check_positive("temperature", temperature)
-        stops, encoded = self.stop_ids(stop_token_ids), encode_prompts(self.tokenizer, prompts)
-        require_fit(encoded, max_new_tokens, self.context_length, self.vocabulary_size, "prompt")
-        count = len(encoded) * samples_per_prompt
-        if count * max_new_tokens > MAX_SAMPLED_TOKENS:
-            raise ValueError(f"one call samples {MAX_SAMPLED_TOKENS:,} tokens at most; split it up")
-
-        rows = [ids for ids in encoded for _ in range(samples_per_prompt)]
-        groups = fresh_groups(len(encoded)).repeat_interleave(samples_per_prompt)
-        generator = None if seed is None else torch.Generator().manual_seed(operator.index(seed))
-        uniforms = torch.rand(
-            count, max_new_tokens, dtype=torch.float64, generator=generator, device="cpu"
+        request = Request.checked(
+            self,
+            prompts,
+            max_new_tokens,
+            samples_per_prompt,
+            temperature=temperature,
+            stop_token_ids=stop_token_ids,
+            columns=columns,
+            top_p=top_p,
+            top_k=top_k,
+            stop=stop,
+            tools=tools,
         )
-        # Similar prompts go together, to save padding. The cache bounds a batch's tokens.
-        order = sorted(range(count), key=lambda row: -len(rows[row]))
-        parts, done = [], 0
+        generator = None if seed is None else torch.Generator().manual_seed(operator.index(seed))
+        count, order, parts = len(request.forks), [], []
         bar = tqdm(
             total=count, desc="sampling", unit="row", leave=False, delay=1, disable=not progress
         )
         with evaluating(self.lm), bar:
-            while done < count:
-                room = max(1, 128 * batch_size // (len(rows[order[done]]) + max_new_tokens))
-                batch = order[done : done + min(batch_size, room)]
-                chosen = [rows[row] for row in batch]
-                parts.append(
-                    self._sample(chosen, groups[batch], uniforms[batch], temperature, stops)
-                )
-                done += len(batch)
-                bar.update(len(batch))
-        return Episodes.concat(parts)[torch.tensor(order).argsort()]
+            decoder = self.decoder_class(self.lm, layers_of(self.value_head))
+            finished = write(decoder, request.forks, request.rule, generator, batch_size)
+            while drafts := list(islice(finished, 64)):
+                parts.append(self._episodes(drafts, result_dtype(decoder.logits)))
+                order += [draft.number for draft in drafts]
+                bar.update(len(drafts))
+        return request.labelled(Episodes.concat(parts)[torch.tensor(order).argsort()])
 
-    def _sample(
-        self,
-        prompts: list[list[int]],
-        groups: Tensor,
-        uniforms: Tensor,
-        temperature: float,
-        stops: set[int],
-    ) -> Episodes:
-        completions, truncated, logprobs, states = sample_batch(
-            self.lm, self.decoder_class, prompts, uniforms, temperature, stops, self._layers
-        )
+    def _episodes(self, drafts: list[Draft], dtype: torch.dtype) -> Episodes:
         episodes = Episodes.from_ids(
-            prompts,
-            completions,
+            [draft.fork.context for draft in drafts],
+            [draft.tokens for draft in drafts],
             self.tokenizer,
-            truncated=truncated,
-            groups=groups,
-            temperature=temperature,
+            truncated=[draft.truncated for draft in drafts],
         ).to(self.device)
-        values, bootstrap = (None, None)
-        if self.value_head is not None:
-            values, bootstrap = split_values(self.value_head(states), episodes)
-        return dataclasses.replace(episodes, logprobs=logprobs, values=values, bootstrap=bootstrap)
+
+        def table(rows: Iterable[list[float]]) -> Tensor:
+            return _unpack(
+                torch.tensor([x for row in rows for x in row], dtype=dtype), episodes.mask
+            )
+
+        episodes = dataclasses.replace(
+            episodes,
+            logprobs=table(draft.logprobs for draft in drafts),
+            sampling_logprobs=table(draft.sampling_logprobs for draft in drafts),
+        )
+        if self.value_head is None:
+            return episodes
+        states = pad_sequence([torch.stack(draft.states) for draft in drafts], batch_first=True)
+        states = pad(states, (0, 0, 0, episodes.mask.shape[1] + 1 - states.shape[1]))
+        values, bootstrap = split_values(self.value_head(states), episodes)
+        return dataclasses.replace(episodes, values=values, bootstrap=bootstrap)
+
+    @torch.no_grad()
+    def sample_forks(
+        self,
+        forks: Sequence[Fork],
+        temperature: float,
+        sampling: Sampling,
+        stop_ids: Iterable[int] = (),
+        generator: torch.Generator | None = None,
+        *,
+        batch_size: int = 256,
+        on_finish: Callable[[int, int], object] | None = None,
+    ) -> Continuations:
+        """Continue each fork. `on_finish` is told each one's number and its count of new tokens.
+
+        A text that several forks begin is run once; beyond that, n new tokens feed at most n. Equal
+        forks are stratified: their mean is unbiased and varies less, but none alone is a fair draw.
+        """
+        checks.check_positive("temperature", temperature)
+        checks.check_count("batch_size", batch_size)
+        require_forks_fit(forks, self.context_length, self.vocabulary_size)
+        stops = frozenset(self.stop_ids({*stop_ids, *sampling.stop_token_ids}))
+        rule = Rule(temperature, sampling._replace(stop_token_ids=stops), self.tokenizer)
+        result = Continuations([[] for _ in forks], [True] * len(forks))
+        with evaluating(self.lm):
+            for draft in write(
+                self.decoder_class(self.lm), forks, rule, generator, batch_size, True
+            ):
+                result.completions[draft.number] = draft.tokens
+                result.truncated[draft.number] = draft.truncated
+                if on_finish is not None:
+                    on_finish(draft.number, len(draft.tokens))
+        return result
+
+    @torch.no_grad()
+    def sampling_odds(self, episodes: Episodes, batch_size: int = 64) -> Odds:
+        """Each token's chance under the episodes' own filters, accurate near both 0 and 1."""
+        order, parts = [], []
+        for rows, part in self._batches(episodes, batch_size):
+            with evaluating(self.lm):
+                reading, tokens = _at_actions(*self.read(part, ()), part)
+                flat = token_odds(self.lm, reading, tokens, part.temperature, part.sampling)
+            parts.append(_unpack(torch.stack(flat, 1), part.mask))
+            order += rows
+        taken, other = torch.cat(parts)[torch.tensor(order).argsort()].unbind(2)
+        return Odds(taken, other.where(episodes.mask.to(self.device), -math.inf))
 
     def score(
         self, episodes: Episodes, *, entropy: bool = False, detach_critic: bool = False
@@ -227,23 +274,23 @@ class ActorCritic(nn.Module):
         trains the head only and leaves the language model alone.
         """
         episodes = episodes.to(self.device)
-        (features, states, plain), seen = self.read(episodes)
-        mask = episodes.mask
-        logprobs = entropies = features.new_zeros(0, dtype=result_dtype(features))
-        if mask.any():
-            chosen = (features[pad(mask, (0, 1))[seen]], episodes.token_ids[mask])
-            logprobs, entropies = token_logprobs(
-                self.lm, *chosen, episodes.temperature, plain, entropy
-            )
+        with evaluating(self.lm):
+            reading, seen = self.read(episodes)
+            logprobs = entropies = reading.features.new_zeros(0, dtype=result_dtype(*reading))
+            if episodes.mask.any():
+                logprobs, entropies = token_logprobs(
+                    self.lm, *_at_actions(reading, seen, episodes), episodes.temperature, entropy
+                )
+        require_numbers(logprobs)
         values = bootstrap = None
         if self.value_head is not None:
-            states = _unpack(states.detach() if detach_critic else states, seen)
+            states = _unpack(reading.states.detach() if detach_critic else reading.states, seen)
             values, bootstrap = split_values(self.value_head(states), episodes)
         return Scored(
-            _unpack(logprobs, mask),
+            _unpack(logprobs, episodes.mask),
             values,
             bootstrap,
-            _unpack(entropies, mask) if entropy else None,
+            _unpack(entropies, episodes.mask) if entropy else None,
         )
 
     forward = score
@@ -251,18 +298,25 @@ class ActorCritic(nn.Module):
     @torch.no_grad()
     def rescore(self, episodes: Episodes, batch_size: int = 64) -> Episodes:
         """The episodes with this model's log-probs, values and bootstrap, without gradients."""
-        parts = []
-        # Rows of one prompt stay together, to share it; then similar lengths, to save padding.
-        pairs = zip(episodes.prompt_ids, episodes.lengths.tolist(), strict=True)
-        keys = [(len(prompt), prompt, length) for prompt, length in pairs]
-        order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), dtype=torch.int64)
-        for rows in order.split(batch_size):
-            part = episodes[rows].to(self.device)
+
+        def renewed(part: Episodes) -> Episodes:
             logprobs, values, bootstrap, _ = self.score(part)
-            parts.append(
-                dataclasses.replace(part, logprobs=logprobs, values=values, bootstrap=bootstrap)
-            )
-        return Episodes.concat(parts)[order.argsort()]
+            return dataclasses.replace(part, logprobs=logprobs, values=values, bootstrap=bootstrap)
+
+        return self._renew(episodes, batch_size, renewed)
+
+    @torch.no_grad()
+    def evaluate(self, episodes: Episodes, batch_size: int = 64) -> Episodes:
+        """The episodes with the value head's values and bootstrap, and nothing else changed."""
+        if self.value_head is None:
+            raise ValueError("this model has no value head")
+
+        def renewed(part: Episodes) -> Episodes:
+            states = _unpack(*self.hidden_states(part))
+            values, bootstrap = split_values(self.value_head(states), part)
+            return dataclasses.replace(part, values=values, bootstrap=bootstrap)
+
+        return self._renew(episodes, batch_size, renewed)
 
     @torch.no_grad()
     def reference_logprobs(self, episodes: Episodes, reference: Self | None = None) -> Tensor:
@@ -275,38 +329,72 @@ class ActorCritic(nn.Module):
             return reference.score(episodes).logprobs.to(self.device)
         if not hasattr(self.lm, "disable_adapter"):
             raise ValueError("this model has no PEFT adapter to switch off; pass a reference model")
-        with self.lm.disable_adapter():
+        with evaluating(self.lm), self.lm.disable_adapter():
             return self.score(episodes).logprobs
 
-    def read(self, episodes: Episodes) -> tuple[Reading, Tensor]:
-        """The model's view of every state that has a value, and where they lie in `[B, T + 1]`."""
-        if not len(episodes):
-            raise ValueError("there are no episodes to score")
-        pairs = zip(episodes.prompt_ids, episodes.completion_ids, strict=True)
-        sequences = [prompt + completion for prompt, completion in pairs]
-        require_fit(sequences, 0, self.context_length, self.vocabulary_size, "episode")
-        cached = self.decoder_class is CachedDecoder  # choosing refuses a model that is not causal
-        # Nothing follows a finished row's last token, so it need not be fed.
-        states = (episodes.lengths + episodes.truncated).clamp(min=1)
-        starts = [len(prompt) - 1 for prompt in episodes.prompt_ids]
-        fed = [
-            ids[: start + n]
-            for ids, start, n in zip(sequences, starts, states.tolist(), strict=True)
-        ]
-        seen = torch.arange(episodes.mask.shape[1] + 1, device=states.device) < states[:, None]
-        return read(self.lm, fed, starts, self._layers, cached), seen
+    def read(
+        self, episodes: Episodes, layers: Sequence[int] | None = None
+    ) -> tuple[Reading, Tensor]:
+        """The model's view of each row's states, and where they lie in `[B, T + 1]`.
 
-    @property
-    def _layers(self) -> tuple[int, ...]:
-        return () if self.value_head is None else self.value_head.layers
+        The hidden `layers` are by default the value head's.
+        """
+        layers = layers_of(self.value_head) if layers is None else layers
+        cached = self.decoder_class is CachedDecoder  # choosing refuses a model that is not causal
+        return read_episodes(self.lm, episodes, layers, cached)
+
+    @torch.no_grad()
+    def hidden_states(
+        self, episodes: Episodes, layers: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`read`'s states `[N, layers·H]` and their places, without the layers above them."""
+        layers = layers_of(self.value_head) if layers is None else layers
+        top = max(layers) if min(layers) >= 0 else None
+        with evaluating(self.lm):
+            self.decoder_class  # noqa: B018 (chosen while every layer still runs)
+            if top is not None and top not in self._skippable:
+                self._skippable[top] = can_skip_above(self.lm, top)
+            with skipping_above(self.lm, top if top is not None and self._skippable[top] else None):
+                reading, seen = self.read(episodes, layers)
+        return reading.states, seen
+
+    def _batches(self, episodes: Episodes, size: int) -> Iterator[tuple[list[int], Episodes]]:
+        """Rows of one prompt stay together, to share it; then similar lengths, to save padding."""
+        checks.check_count("batch_size", size)
+        pairs = zip(episodes.prompt_ids, episodes.lengths.tolist(), strict=True)
+        keys = [(len(prompt), prompt, length) for prompt, length in pairs]
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        for start in range(0, max(len(order), 1), size):
+            rows = order[start : start + size]
+            yield rows, episodes[rows].to(self.device)
+
+    def _renew(
+        self, episodes: Episodes, batch_size: int, renewed: Callable[[Episodes], Episodes]
+    ) -> Episodes:
+        order, parts = [], []
+        for rows, part in self._batches(episodes, batch_size):
+            parts.append(renewed(part))
+            order += rows
+        return Episodes.concat(parts)[torch.tensor(order).argsort()]
+
+
+def _at_actions(reading: Reading, seen: Tensor, episodes: Episodes) -> tuple[Reading, Tensor]:
+    """The states at which the policy chose, and the tokens that it chose."""
+    features = reading.features[pad(episodes.mask, (0, 1))[seen]]
+    return Reading(features, features[:, :0], reading.head_dtype), episodes.token_ids[episodes.mask]
 
 
 def split_values(of_states: Tensor, episodes: Episodes) -> tuple[Tensor, Tensor]:
     """A head's output `[B, T + 1]` as the values at the actions and the bootstrap."""
+    if of_states.shape != (shape := (len(episodes), episodes.mask.shape[1] + 1)):
+        raise ValueError(
+            f"the value head gave {list(of_states.shape)}; it must give [B, T + 1] = {list(shape)}"
+        )
     of_states = of_states.to(result_dtype(of_states))
     after = of_states.gather(1, episodes.lengths[:, None])[:, 0]
     return of_states[:, :-1].where(episodes.mask, 0), after.where(episodes.truncated, 0)
 
 
 def _unpack(flat: Tensor, where: Tensor) -> Tensor:
-    return flat.new_zeros(*where.shape, *flat.shape[1:]).index_put((where,), flat.to(where.device))
+    flat = flat.to(where.device)
+    return flat.new_zeros(*where.shape, *flat.shape[1:]).index_put((where,), flat)

@@ -1,9 +1,11 @@
 """Putting rows of different lengths through a model together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from lmcredit.model import Ids
 
 
 def right_padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -41,3 +43,14 @@ def similar_lengths(lengths: Sequence[int], device: torch.device) -> Iterator[li
         batch.append(row)
     if batch:
         yield batch
+
+
+def trunks(prefixes: Iterable[Ids]) -> dict[Ids, list[Ids]]:
+    """The fewest sequences that begin with all the prefixes, each with those that it covers."""
+    covered: dict[Ids, list[Ids]] = {}
+    trunk = None
+    for prefix in sorted(set(prefixes), reverse=True):  # each now follows all that extend it
+        if trunk is None or trunk[: len(prefix)] != prefix:
+            trunk = prefix
+        covered.setdefault(trunk, []).append(prefix)
+    return covered

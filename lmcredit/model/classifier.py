@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from lmcredit.episodes.prompts import context_length
+from lmcredit.model.attachments import evaluating
 from lmcredit.model.batching import similar_lengths
-from lmcredit.model.fast_cpu import evaluating
 from lmcredit.model.storage import loading
 
 

@@ -4,48 +4,71 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lmcredit.backends.layout import result_dtype
+from lmcredit.episodes.record import Sampling
 from lmcredit.model import LanguageModel
-from lmcredit.model.fast_cpu import evaluating, product
+from lmcredit.model.attachments import around_head, bare_head, evaluating, input_device
+from lmcredit.model.cpu_kernels import product
+from lmcredit.model.drawing import odds
+from lmcredit.model.forward import Reading, plain_inputs
 
 
 def token_logprobs(
-    lm: LanguageModel,
-    features: Tensor,
-    tokens: Tensor,
-    temperature: float,
-    plain: bool,
-    entropy: bool,
+    lm: LanguageModel, reading: Reading, tokens: Tensor, temperature: float, entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """log π(token) and, if asked, the entropy of π, each `[N]`, from `features` `[N, H]`.
-
-    `plain` says that the logits are exactly what the LM head returns.
-    """
-    head = lm.get_output_embeddings()
-    if plain and type(head) is nn.Linear and type(head.weight) is nn.Parameter:
-        features = features.to(head.weight.device, head.weight.dtype)
-        inputs = (features, head.weight, head.bias, tokens.to(features.device))
-        return _Tiled.apply(*inputs, temperature, entropy)
+    """log π(token) and, if asked, the entropy of π, each `[N]`, at the reading's N positions."""
+    if matrix := _matrix(lm, reading):
+        features = reading.features.to(matrix[0])
+        return _Tiled.apply(features, *matrix, tokens.to(features.device), temperature, entropy)
 
     def through_model(chunk: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        # Soft-capping, scaling and adapters live in the model's own code. Run it on one dummy
-        # token and swap the chunk in where the head begins.
-        with evaluating(lm), head.register_forward_pre_hook(lambda *_: (chunk[None],)):
-            logits = lm(input_ids=chosen[None, :1].to(lm.device), use_cache=False).logits[0]
+        logits = _own_logits(lm, chunk)
         logprobs = (logits.to(result_dtype(logits)) / temperature).log_softmax(-1)
-        taken = logprobs.gather(1, chosen[:, None].to(logprobs.device))[:, 0]
+        taken = logprobs.gather(1, chosen[:, None])[:, 0]
         if not entropy:
             return taken, torch.zeros_like(taken)
         return taken, -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1)
 
-    rows = max(1, min(len(tokens) // 4, 2 ** (24 if features.is_cpu else 27) // len(head.weight)))
-    chunks = zip(features.split(rows), tokens.split(rows), strict=True)
+    rows = max(1, min(len(tokens) // 4, _chunk_rows(lm, reading)))
+    chunks = zip(reading.features.split(rows), tokens.split(rows), strict=True)
     parts = [checkpoint(through_model, *chunk, use_reentrant=False) for chunk in chunks]
     logprobs, entropies = zip(*parts, strict=True)
     return torch.cat(logprobs), torch.cat(entropies)
+
+
+def token_odds(
+    lm: LanguageModel, reading: Reading, tokens: Tensor, temperature: float, sampling: Sampling
+) -> tuple[Tensor, Tensor]:
+    """log p and log(1 − p) of each token under the filters, `[N]`, without gradients."""
+    matrix, rows, parts = _matrix(lm, reading), _chunk_rows(lm, reading), []
+    for chunk, chosen in zip(reading.features.split(rows), tokens.split(rows), strict=True):
+        logits = product(chunk.to(matrix[0]), *matrix) if matrix else _own_logits(lm, chunk)
+        parts.append(odds(logits.to(chosen.device), chosen, temperature, sampling))
+    taken, other = zip(*parts, strict=True)
+    return torch.cat(taken), torch.cat(other)
+
+
+def _matrix(lm: LanguageModel, reading: Reading) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias that give the logits, cast as autocast cast them; None if more does."""
+    head, dtype = bare_head(lm), reading.head_dtype
+    if head is None or dtype is None:
+        return None
+    return head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
+
+
+def _own_logits(lm: LanguageModel, features: Tensor) -> Tensor:
+    """Soft-capping, adapters, hooks and offloading live in the model's own code. So run it on one
+    dummy token, and swap the features in where the head begins."""
+    with evaluating(lm), around_head(lm, lambda dummy: features[None].to(dummy.device)):
+        return lm(**plain_inputs([[0]], input_device(lm))).logits[0].to(features.device)
+
+
+def _chunk_rows(lm: LanguageModel, reading: Reading) -> int:
+    area = 2 ** (24 if reading.features.is_cpu else 27)
+    return max(1, area // len(lm.get_input_embeddings().weight))
 
 
 def _tiles(

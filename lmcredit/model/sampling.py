@@ -1,111 +1,192 @@
-"""The sampling loop. Rows with the same prefix share one row of the model until they part."""
+"""The sampling loop.
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+Texts with the same prefix share one row of the model until they part. A text that is over leaves
+the batch, and one that is waiting joins it, unless that would cost more in padding than it saves.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from lmcredit.backends.layout import result_dtype, widest_float
-from lmcredit.model import LanguageModel
+from lmcredit.backends.layout import widest_float
+from lmcredit.model import Ids
+from lmcredit.model.batching import pass_cost, trunks
+from lmcredit.model.cache import Room, Stem
 from lmcredit.model.decoding import Decoder
+from lmcredit.model.drawing import choose, choose_other, require_numbers
+from lmcredit.model.forking import Fork, Rule
 
-_BLOCK = 256
-
-
-class Samples(NamedTuple):
-    completions: list[list[int]]
-    truncated: list[bool]
-    logprobs: Tensor  # [B, T]
-    states: Tensor  # [B, T + 1, layers·H], before each token and after a cut row's last
+_TOKENS_A_ROW = 128  # the cache holds `batch_size` times this many tokens
+Child = tuple[int | Stem, int]  # a row of the decoder or a stem, and the token that follows it
 
 
-def sample_batch(
-    lm: LanguageModel,
-    decoder_class: type[Decoder],
-    prompts: Sequence[list[int]],
-    uniforms: Tensor,
-    temperature: float,
-    stops: Collection[int],
-    layers: Sequence[int],
-) -> Samples:
-    """One completion for each prompt. `uniforms` `[B, max_new_tokens]` is all the randomness."""
-    count, limit = uniforms.shape
-    distinct: dict[tuple[int, ...], int] = {}
-    slots = [distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts]
-    decoder = decoder_class(lm, [list(prompt) for prompt in distinct], layers, count, limit)
-    uniforms = uniforms.to(decoder.device, widest_float(decoder.device))
-    completions: list[list[int]] = [[] for _ in prompts]
-    logprobs = uniforms.new_zeros(count, limit, dtype=result_dtype(decoder.logits))
-    states = []
+@dataclass(slots=True)
+class Draft:
+    """A fork while it is being written."""
 
-    live = list(range(count))
-    for step in range(limit + 1):
-        rows, sources = torch.tensor([live, slots], device=decoder.device)
-        states.append(decoder.states.new_zeros(count, decoder.states.shape[1]))
-        states[-1][rows] = decoder.states[sources]
-        if step == limit:
-            break
-        tokens, logprobs[rows, step] = draw(
-            decoder.logits, sources, uniforms[rows, step], temperature
-        )
-        growing = {}
-        for row, slot, token in zip(live, slots, tokens.tolist(), strict=True):
-            completions[row].append(token)
-            if token not in stops:
-                growing[row] = slot, token
-        live = list(growing)
-        if not live or (step == limit - 1 and not layers):  # only a critic needs the last token fed
-            break
-        children = _seat(list(dict.fromkeys(growing.values())))
+    number: int
+    fork: Fork
+    kin: int  # the number of the first fork that equals this one
+    child: Child  # what the model must read next
+    length: int  # of the whole text
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # these two mean nothing at an exclusion
+    sampling_logprobs: list[float] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)  # before each token, and after a cut
+    truncated: bool = True
+
+    @property
+    def left(self) -> int:
+        return self.fork.limit - len(self.tokens)
+
+
+def write(
+    decoder: Decoder,
+    forks: Sequence[Fork],
+    rule: Rule,
+    generator: torch.Generator | None,
+    batch_size: int,
+    stratified: bool = False,
+) -> Iterator[Draft]:
+    """Each fork as soon as it is over.
+
+    Each has random numbers of its own, whatever the batching, unless equal forks are `stratified`.
+    """
+    firsts = list(accumulate((fork.limit for fork in forks), initial=0))
+    uniforms = torch.rand(firsts[-1], dtype=torch.float64, generator=generator, device="cpu")
+    uniforms = uniforms.to(widest_float(decoder.device)).to(decoder.device)
+    queue = _Queue(decoder, forks, batch_size)
+    live: list[Draft] = []
+    while live := queue.fill(live):
+        children = _seat(list(dict.fromkeys(draft.child for draft in live)))
+        steps = math.inf if queue.waiting else 1 + max(draft.left for draft in live)
+        decoder.advance(*zip(*children, strict=True), Room(len(live), steps))
         seats = {child: seat for seat, child in enumerate(children)}
-        slots = [seats[child] for child in growing.values()]
-        decoder.advance(*zip(*children, strict=True))
+        if decoder.layers:
+            states = decoder.states.unbind()
+            for draft in live:
+                draft.states.append(states[seats[draft.child]])
+            yield from (draft for draft in live if not draft.left)
+            if not (live := [draft for draft in live if draft.left]):
+                continue
 
-    width = max(map(len, completions))
-    states += [torch.zeros_like(states[0])] * (width + 1 - len(states))
-    if logprobs.isnan().any():
-        raise ValueError("the model's logits hold NaN or inf; have its weights diverged?")
-    truncated = [ids[-1] not in stops for ids in completions]
-    return Samples(completions, truncated, logprobs[:, :width], torch.stack(states, dim=1))
+        places = [(seats[draft.child], firsts[draft.number] + len(draft.tokens)) for draft in live]
+        sources, numbers = torch.tensor(places, device=decoder.device).T
+        own = _stratify(uniforms[numbers], live) if stratified else uniforms[numbers]
+        drawn = _draw(decoder.logits, sources, own, live, rule)
+        writing, live = live, []
+        for draft, (seat, _), token, logprob, real in zip(writing, places, *drawn, strict=True):
+            draft.tokens.append(token)
+            draft.logprobs.append(logprob)
+            draft.sampling_logprobs.append(real)
+            draft.child, draft.length = (seat, token), draft.length + 1
+            draft.truncated = not rule.ends(draft.fork.written, draft.tokens)
+            if draft.truncated and (draft.left or decoder.layers):  # a critic reads the last too
+                live.append(draft)
+            else:
+                yield draft
 
 
-def _seat(children: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Order (parent, token) pairs so that as many as can stay in their parent's row."""
-    heirs = {child[0]: child for child in children if child[0] < len(children)}
+def _stratify(uniforms: Tensor, live: list[Draft]) -> Tensor:
+    """Systematic sampling: k equal forks that have not yet parted take (rank + u)/k, for one u."""
+    teams: dict[tuple[int, Child], list[int]] = {}
+    places = []
+    for row, draft in enumerate(live):
+        team = teams.setdefault((draft.kin, draft.child), [])
+        places.append((team, len(team)))
+        team.append(row)
+    table = [(team[0], rank, len(team)) for team, rank in places]
+    first, rank, size = torch.tensor(table, device=uniforms.device).T
+    return (rank + uniforms[first]) / size
+
+
+def _draw(
+    logits: Tensor, sources: Tensor, uniforms: Tensor, live: list[Draft], rule: Rule
+) -> tuple[list[int], list[float], list[float]]:
+    settings = rule.temperature, rule.sampling
+    barred = [
+        (row, draft.fork.excluded)
+        for row, draft in enumerate(live)
+        if not draft.tokens and draft.fork.excluded is not None
+    ]
+    if barred:
+        rows, excluded = torch.tensor(barred, device=logits.device).T
+        others = choose_other(logits[sources[rows]], excluded, uniforms[rows], *settings)
+    tokens, logprobs, real = choose(logits, sources, uniforms, *settings)
+    require_numbers(logprobs)
+    if barred:
+        tokens[rows] = others
+    return tokens.tolist(), logprobs.tolist(), real.tolist()
+
+
+def _seat(children: list[Child]) -> list[Child]:
+    """Order them so that as many as can stay in their parent's row."""
+    heirs = {
+        child[0]: child
+        for child in children
+        if isinstance(child[0], int) and child[0] < len(children)
+    }
     others = (child for child in children if heirs.get(child[0]) != child)
     return [heirs.get(row) or next(others) for row in range(len(children))]
 
 
-def draw(
-    logits: Tensor, sources: Tensor, uniforms: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs: entry i inverts the CDF of logits[sources[i]] at uniforms[i].
+class _Queue:
+    """The forks that have not begun, shortest first: the batch's rows grow to meet the next."""
 
-    It finds a block of tokens and then the token, so no long sum rounds the rare ones away.
-    `logits` is overwritten.
-    """
-    weights = logits.to(result_dtype(logits))
-    weights -= weights.amax(1, keepdim=True)
-    (weights if temperature == 1 else weights.div_(temperature)).exp_()
-    size = weights.shape[1]
-    whole = size // _BLOCK * _BLOCK
-    sums = weights[:, :whole].unflatten(1, (size // _BLOCK, _BLOCK)).sum(2)
-    blocks = torch.cat([sums, weights[:, whole:].sum(1, keepdim=True)], 1).to(uniforms.dtype)[
-        sources
-    ]
-    block, within = _invert(blocks, uniforms[:, None])
+    def __init__(self, decoder: Decoder, forks: Sequence[Fork], batch_size: int) -> None:
+        self.waiting, self._most_rows = len(forks), batch_size
+        self._most_tokens = _TOKENS_A_ROW * batch_size
+        # Reading this many cached tokens takes about half as long as a pass with no rows would.
+        self._most_padding = 48 * pass_cost(decoder.device)
+        self._drafts = _drafts(decoder, forks, self._most_tokens // 2)
+        self._next: Draft | None = None
 
-    columns = block * _BLOCK + torch.arange(_BLOCK, device=block.device)
-    inner = weights[sources[:, None], columns.clamp(max=size - 1)].where(columns < size, 0)
-    place, _ = _invert(inner.to(uniforms.dtype), within)
-    chance = inner.gather(1, place)[:, 0] / blocks.sum(1)
-    return columns.gather(1, place)[:, 0].clamp(max=size - 1), chance.log().to(weights.dtype)
+    def fill(self, live: list[Draft]) -> list[Draft]:
+        """The batch, with those that join it now."""
+        if not self.waiting:
+            return live
+        total, width = sum(d.length for d in live), max((d.length for d in live), default=0)
+        final = max((d.length + d.left for d in live), default=0)
+        while self.waiting and len(live) < self._most_rows:
+            self._next = draft = self._next or next(self._drafts)
+            total, width = total + draft.length, max(width, draft.length)
+            final, rows = max(final, draft.length + draft.left), len(live) + 1
+            # Rows far behind would stay padded to their end, and could fill a batch of their own.
+            behind = (width - draft.length) * min(self.waiting, self._most_rows) // 2
+            padding = max(rows * width - total, behind)
+            if live and (rows * final > self._most_tokens or padding > self._most_padding):
+                break
+            live.append(draft)
+            self._next, self.waiting = None, self.waiting - 1
+        if not self.waiting:
+            self._drafts = iter(())  # lets go of the stems' cache
+        return live
 
 
-def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry that each uniform falls in (never one of weight 0), and what share into it."""
-    cumulative = weights.cumsum(1)
-    target = uniforms.clamp(0, 1 - torch.finfo(weights.dtype).eps) * cumulative[:, -1:]
-    index = torch.searchsorted(cumulative, target, right=True).clamp(max=weights.shape[1] - 1)
-    return index, 1 - (cumulative.gather(1, index) - target) / weights.gather(1, index)
+def _drafts(decoder: Decoder, forks: Sequence[Fork], most_tokens: int) -> Iterator[Draft]:
+    """The forks, ready for their prefix's last token. Stems are run a bounded wave at a time."""
+    sharers: dict[Ids, list[tuple[int, int]]] = {}
+    for number, fork in enumerate(forks):
+        *stem, last = fork.context + fork.written
+        sharers.setdefault(tuple(stem), []).append((number, last))
+    waves: list[list[Ids]] = []
+    held = most_tokens
+    for trunk, covered in sorted(trunks(sharers).items(), key=lambda item: len(item[0])):
+        held += len(trunk) + 1
+        if held > most_tokens:
+            waves.append([])
+            held = len(trunk) + 1
+        waves[-1] += covered
+    for wave in waves:
+        stems = decoder.stems(wave)
+        for ids in sorted(wave, key=len):
+            ready = stems.pop(ids)
+            kins: dict[object, int] = {}
+            for number, last in sharers[ids]:
+                fork = forks[number]
+                kin = kins.setdefault((last, len(fork.written), fork.limit, fork.excluded), number)
+                yield Draft(number, fork, kin, (ready, last), len(ids) + 1)

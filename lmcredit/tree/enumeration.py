@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +14,13 @@ from tqdm.auto import tqdm
 
 from lmcredit.episodes.prompts import require_fit
 from lmcredit.estimators import checks
-from lmcredit.model import LanguageModel
+from lmcredit.model import LanguageModel, private
 from lmcredit.model.actor_critic import ActorCritic
+from lmcredit.model.attachments import around_head, bare_head, evaluating, input_device, redirected
+from lmcredit.model.cache import Room
 from lmcredit.model.decoding import CachedDecoder, Decoder
-from lmcredit.model.fast_cpu import evaluating, redirected
 from lmcredit.model.forward import head_states
-from lmcredit.model.heads import ValueHead
+from lmcredit.model.heads import layers_of
 from lmcredit.tree.prefixes import Prefixes, Subtree
 
 LONGEST_PASS = 4096  # tokens; the mask grows with the square
@@ -43,7 +43,7 @@ def require_room(
 @torch.no_grad()
 def read_tree(
     model: ActorCritic,
-    head: ValueHead | None,
+    head: nn.Module | None,
     prompt: list[int],
     prefixes: Prefixes,
     batch_size: int,
@@ -55,12 +55,12 @@ def read_tree(
     """
     logits = torch.zeros(len(prefixes) + 1, len(prefixes.vocabulary), dtype=torch.float64)
     values = torch.zeros(len(logits), dtype=torch.float64)
-    layers = head.layers if head is not None else ()
+    layers = layers_of(head)
     decoder = model.decoder_class  # chosen while the whole LM head is still there
     deepest = len(prefixes) - prefixes.levels[-1].start
     bar = tqdm(total=deepest, desc="enumerating", leave=False, delay=1, disable=not progress)
 
-    with _narrowed(model.lm, prefixes.vocabulary) as columns, evaluating(model.lm), bar:
+    with evaluating(model.lm), _narrowed(model.lm, prefixes.vocabulary) as columns, bar:
         reader = _Reader(model.lm, prompt, layers, columns, decoder)
         for part, (own_logits, states) in reader.read(prefixes, batch_size):
             logits[part.states] = own_logits.cpu().double()
@@ -106,14 +106,12 @@ class _Reader:
         sees[root + part.paths[:, later], root + part.paths[:, earlier]] = True
         mask = torch.where(torch.from_numpy(sees), 0, torch.finfo(lm.dtype).min).to(lm.dtype)
 
-        def skip_prompt(_: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor]:
-            return (given[0][:, root:],)
-
-        with lm.get_output_embeddings().register_forward_pre_hook(skip_prompt):
+        device = input_device(lm)
+        with around_head(lm, lambda features: features[:, root:]):
             output = lm(
-                input_ids=torch.from_numpy(ids)[None].to(lm.device),
-                position_ids=torch.from_numpy(positions)[None].to(lm.device),
-                attention_mask=mask[None, None].to(lm.device),
+                input_ids=torch.from_numpy(ids)[None].to(device),
+                position_ids=torch.from_numpy(positions)[None].to(device),
+                attention_mask=mask[None, None].to(device),
                 use_cache=False,
                 output_hidden_states=bool(self.layers),
             )
@@ -127,7 +125,7 @@ class _Reader:
         """
         suits = (
             self.decoder is CachedDecoder
-            and self.lm.config._attn_implementation in ("sdpa", "eager")
+            and private.takes_any_mask(self.lm.config)
             and self.lm.dtype.itemsize >= 4  # or rounding would hide a difference
             and len(self.prompt) + len(part.states) <= LONGEST_PASS
         )
@@ -138,7 +136,7 @@ class _Reader:
         except (TypeError, ValueError, IndexError, RuntimeError):
             return None  # it takes no such mask, or no sequence this long
         ids = [[*self.prompt, *part.tokens[part.paths[-1, 1:]].tolist()]]
-        plain = Decoder(self.lm, ids, self.layers, 1, 0)
+        plain = Decoder(self.lm, self.layers).start(ids)
         pairs = (logits[-1], plain.logits[0, self.columns]), (states[-1], plain.states[0])
         agree = all((x - y).norm() <= AGREEMENT * y.norm() for x, y in pairs)
         return (logits, states) if agree else None
@@ -146,7 +144,7 @@ class _Reader:
     def _by_level(self, part: Subtree) -> Reading:
         """A decoder walks down from the prompt, so siblings share their parent's cache."""
         rows, levels = part.paths.shape
-        decoder = self.decoder(self.lm, [self.prompt], self.layers, rows, levels - 1)
+        decoder = self.decoder(self.lm, self.layers).start([self.prompt], Room(rows, levels))
         logits, states = [decoder.logits[:, self.columns]], [decoder.states]
         for above, here in pairwise(part.paths.T):
             nodes, firsts = np.unique(here, return_index=True)
@@ -157,13 +155,13 @@ class _Reader:
 
 
 @contextmanager
-def _narrowed(lm: Any, vocabulary: Sequence[int]) -> Iterator[list[int] | slice]:
+def _narrowed(lm: LanguageModel, vocabulary: Sequence[int]) -> Iterator[list[int] | slice]:
     """Have a plain LM head compute these tokens only, and say where their logits then are.
 
     In a small model the head is half the work.
     """
-    head, ids = lm.get_output_embeddings(), list(vocabulary)
-    if type(head) is not nn.Linear or "forward" in vars(head):
+    head, ids = bare_head(lm), list(vocabulary)
+    if head is None:
         yield ids
         return
     bias = None if head.bias is None else head.bias[ids]

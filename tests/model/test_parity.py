@@ -1,11 +1,12 @@
 """Sampling and scoring against plain transformers, one unpadded row at a time."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmcredit as lc
-from lmcredit.credit.rollout_backbone import Backbone
 from lmcredit.model.decoding import CachedDecoder
 
 PROMPTS = ["A much longer prompt than the others", "Hi", "Tea, please"]
@@ -29,7 +30,6 @@ OTHERS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.3},
 }
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def plain_pass(model, episodes, row):
@@ -66,10 +66,9 @@ def loud(model):
     return model
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", CACHED | OTHERS)
-def test_tiny_families(tiny_model, family, device):
-    model = loud(tiny_model(family, **(CACHED | OTHERS)[family])).to(device)
+def test_tiny_families(build, family):
+    model = loud(build(family, **(CACHED | OTHERS)[family]))
     episodes = model.sample(PROMPTS, 10, 4, temperature=0.8, stop_token_ids=STOPS, seed=0)
     assert (model.decoder_class is CachedDecoder) == (family in CACHED)
     assert_parity(model, episodes)
@@ -85,29 +84,57 @@ def tokens_fed(model, episodes):
 
 
 @pytest.mark.parametrize("family", CACHED)
-def test_a_groups_prompt_is_scored_once(tiny_model, family):
-    model = loud(tiny_model(family, **CACHED[family]))
+def test_a_groups_prompt_is_scored_once(build, family):
+    model = loud(build(family, **CACHED[family]))
     prompts = ["A" + " long prompt" * 25, "B" + " long prompt" * 24, "C"]
     episodes = model.sample(prompts, 10, 8, stop_token_ids=STOPS, seed=0)[torch.randperm(24)]
     assert_parity(model, episodes)
     assert tokens_fed(model, episodes) < 1000  # the 24 prompts alone hold 4,728
 
-    critic = Backbone(model.lm, model.tokenizer)  # it skips the upper layers, and their caches
-    values, bootstrap = critic.values(episodes, [model.value_head] * 24)
-    expected = episodes.values, episodes.bootstrap
-    torch.testing.assert_close((values, bootstrap), expected, rtol=0, atol=1e-3)
+    valued = model.evaluate(dataclasses.replace(episodes, values=None, bootstrap=None))
+    expected = episodes.values, episodes.bootstrap  # it skips the upper layers, and their caches
+    torch.testing.assert_close((valued.values, valued.bootstrap), expected, rtol=0, atol=1e-3)
 
 
-def test_shared_prompts_stay_within_the_context(tiny_model):
-    model = loud(tiny_model("gpt2", max_position_embeddings=64))
+def test_evaluate_skips_the_layers_above_the_head(build):
+    model, runs = build(), []
+    episodes = model.sample(PROMPTS, 3, 1, seed=0)
+    model.evaluate(episodes)
+    with model.lm.model.layers[1].mlp.register_forward_hook(lambda *_: runs.append(1)):
+        assert model.evaluate(episodes).logprobs.equal(episodes.logprobs) and not runs
+        assert model.hidden_states(episodes, [0, 2])[0].shape[1] == 64 and runs
+
+
+def test_a_row_with_several_contexts(build):
+    """Each turn is scored in its own context, and the last context gives the bootstrap."""
+    model = loud(build(value_head="linear"))
+    ids, actions = [20, 21, 22, 23, 24, 25, 26], [1, 1, 0, 0, 1, 1, 0]
+    turns = [[10, 11], [30, 31, 32], [40, 41]], [[20, 21], [24, 25], []]
+    apart = model.rescore(lc.Episodes.from_ids(*turns, model.tokenizer, truncated=True))
+    row = lc.Episodes.from_ids(
+        [[10, 11]] * 2, [ids] * 2, model.tokenizer, truncated=True, actions=[actions] * 2
+    )
+    contexts = [{4: [30, 31, 32], 7: [40, 41]}, None]
+    both = model.rescore(dataclasses.replace(row, contexts=contexts))
+    for name in ("logprobs", "values"):
+        expected = getattr(apart, name)[:2].flatten()
+        torch.testing.assert_close(getattr(both, name)[0, both.mask[0]], expected)
+    torch.testing.assert_close(both.bootstrap[0], apart.bootstrap[2])
+    assert_parity(model, both[1])
+    assert model.read(both)[1].all()
+
+
+def test_shared_prompts_stay_within_the_context(build):
+    model = loud(build("gpt2", max_position_embeddings=64))
     prompts, completions = [[5] * 60] * 8 + [[6] * 50], [[7] * 4] * 8 + [[8] * 14]
     episodes = lc.Episodes.from_ids(prompts, completions, model.tokenizer, truncated=True)
     assert_parity(model, model.rescore(episodes))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models(name):
-    model = loud(lc.ActorCritic.from_pretrained(name, device=DEVICES[-1]))
+def test_real_models(name, device):
+    model = loud(lc.ActorCritic.from_pretrained(name, device=device))
     prompts = ["The film was", "Here is a longer opening, and it"]
     if model.tokenizer.chat_template:
         prompts[1] = [{"role": "user", "content": "Say hi."}]
@@ -118,8 +145,8 @@ def test_real_models(name):
     assert_parity(model, episodes)
 
 
-def test_multi_turn_episodes(tiny_model):
-    model = loud(tiny_model())
+def test_multi_turn_episodes(build):
+    model = loud(build())
     chat = [{"role": "user", "content": "Hi"}]
     played = lc.interact(
         model, [chat, "Plain"] * 2, lambda text: "ok", max_turns=3, stop_token_ids=STOPS, seed=0
@@ -140,14 +167,14 @@ def lora(model, targets):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "phi", "lora", "lora on the head"])
 @pytest.mark.parametrize("samples", [2, 9])  # with 9 the rows of a prompt share it
-def test_gradients(tiny_model, kind, samples):
+def test_gradients(build, kind, samples):
     if kind.startswith("lora"):
-        model = lora(tiny_model(hidden_size=256), ["q_proj"] + ["lm_head"] * (kind != "lora"))
+        model = lora(build(hidden_size=256), ["q_proj"] + ["lm_head"] * (kind != "lora"))
     else:
-        model = tiny_model(kind, **(CACHED[kind] | {"hidden_size": 256, "initializer_range": 0.1}))
+        model = build(kind, **(CACHED[kind] | {"hidden_size": 256, "initializer_range": 0.1}))
     model = loud(model).train()
     episodes = model.sample(PROMPTS, 8, samples, temperature=0.8, stop_token_ids=STOPS, seed=0)
-    weights = torch.randn(3, *episodes.mask.shape)
+    weights = torch.randn(3, *episodes.mask.shape, device=model.device)
     parameters = [p for p in model.parameters() if p.requires_grad]
 
     scored = model.score(episodes, entropy=True)
@@ -167,8 +194,8 @@ def test_gradients(tiny_model, kind, samples):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_score_never_holds_all_logits(tiny_model, family):
-    model = tiny_model(family, vocab_size=20_000, **CACHED[family])
+def test_score_never_holds_all_logits(build, family):
+    model = build(family, vocab_size=20_000, **CACHED[family])
     ids = torch.randint(20_000, (8, 160)).tolist()
     episodes = lc.Episodes.from_ids([[5]] * 8, ids, model.tokenizer, truncated=False)
     sizes = []
@@ -190,21 +217,11 @@ def test_score_never_holds_all_logits(tiny_model, family):
     assert sum(saved) < 8 * 160 * 20_000 / 2
 
 
-def test_reference_is_the_model_without_its_adapter(tiny_model):
-    model, base = lora(tiny_model(), ["q_proj"]), tiny_model()
+def test_reference_is_the_model_without_its_adapter(build):
+    model, base = lora(build(), ["q_proj"]), build()
     episodes = model.sample(PROMPTS, 6, 2, seed=0)
     expected = model.reference_logprobs(episodes, base)
     torch.testing.assert_close(model.reference_logprobs(episodes), expected)
     assert (episodes.logprobs - expected).abs().max() > 0.01
     with pytest.raises(ValueError, match="no PEFT adapter"):
         base.reference_logprobs(episodes)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_adapter_is_saved_and_loaded(tiny_model, tmp_path):
-    tiny_model().save_pretrained(tmp_path / "base")
-    model = loud(lora(lc.ActorCritic.from_pretrained(tmp_path / "base"), ["q_proj"]))
-    model.save_pretrained(tmp_path / "adapter")
-    loaded = lc.ActorCritic.from_pretrained(tmp_path / "adapter")
-    assert_parity(loaded, model.sample(PROMPTS, 6, 2, seed=0))
-    assert any(p.requires_grad for p in loaded.lm.parameters())

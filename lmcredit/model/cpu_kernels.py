@@ -1,0 +1,68 @@
+"""The same float32 arithmetic through faster CPU kernels.
+
+torch sends matrix products to a BLAS that can be several times slower than the oneDNN it also
+ships. The model's own code still runs; only its linear layers and spelt-out GELU are redirected.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from lmcredit.model.private import onednn_linear
+
+_SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
+
+
+def _suits(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype == torch.float32
+    return plain and weight.is_cpu and weight.numel() >= _SMALLEST_WEIGHT
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias in their own dtype, without gradients, on any device."""
+    if _suits(weight) and x.numel() and (onednn := onednn_linear()):
+        return onednn(x, weight, bias)
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1]).contiguous()
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = product(rows, weight.T).view(*grad.shape[:-1], -1)
+        if ctx.needs_input_grad[1]:
+            x = x.reshape(len(rows), -1)  # the gradient takes the weight's own layout
+            grad_weight = product(rows.T, x.T) if weight.is_contiguous() else product(x.T, rows.T).T
+        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _linear(module: Any, x: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias  # read now: a hook may have just renewed them
+    weight = weight.T if type(module) is Conv1D else weight
+    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or not x.numel():
+        return functional.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
+
+
+def faster_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
+    if type(module) is NewGELUActivation:
+        return partial(functional.gelu, approximate="tanh")
+    if type(module) in (nn.Linear, Conv1D) and _suits(module.weight) and onednn_linear():
+        return partial(_linear, module)
+    return None
