@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -7,6 +8,10 @@ import torch
 
 from lmcredit.testing import check_gae
 from lmcredit.trainers.verl import compute_gae_advantage_return, install
+
+needs_verl = pytest.mark.skipif(
+    not importlib.util.find_spec("verl"), reason="make test-oldest installs the verl extra"
+)
 
 
 def batch(dtype=torch.int64):
@@ -28,13 +33,22 @@ def test_a_score_on_a_tool_token_goes_to_the_action_before():
     assert advantages[0].tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5, 0])
 
 
+def test_a_row_that_verl_has_masked_out_changes_nothing():
+    rewards, values, mask = batch()
+    mask[0], rewards[0, -1] = 0, 5
+    advantages, _ = compute_gae_advantage_return(rewards, values, mask, 1.0, 0.9)
+    without, _ = compute_gae_advantage_return(rewards[1:], values[1:], mask[1:], 1.0, 0.9)
+    assert not advantages[0].any()
+    torch.testing.assert_close(advantages[1:], without)
+
+
 def test_folding_hides_no_bad_reward():
     rewards, mask = torch.tensor([[0.0, 0], [torch.nan, 1]]), torch.tensor([[1, 1], [1, 0]])
     with pytest.raises(ValueError, match="rewards is nan at row 1, position 0"):
         compute_gae_advantage_return(rewards, torch.zeros(2, 2), mask, 1.0, 1.0)
 
 
-@pytest.mark.peers
+@needs_verl
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 @pytest.mark.parametrize(("gamma", "lam"), [(1.0, 1.0), (0.99, 0.95), (0.9, 0.0)])
 def test_it_matches_verl_at_the_actions(dtype, gamma, lam):
@@ -45,7 +59,7 @@ def test_it_matches_verl_at_the_actions(dtype, gamma, lam):
     torch.testing.assert_close(compute_gae_advantage_return(*given), theirs, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.peers
+@needs_verl
 def test_verl_is_changed_only_while_it_is_installed():
     from verl.trainer.ppo import core_algos
 
@@ -56,12 +70,10 @@ def test_verl_is_changed_only_while_it_is_installed():
     assert core_algos.compute_gae_advantage_return is original
 
 
-@pytest.mark.peers
+@needs_verl
 def test_verls_trainer_calls_it():
-    for name in ("cachetools", "fastapi", "uvicorn"):
-        pytest.importorskip(name, reason=f"verl's trainer imports {name} without declaring it")
     from verl import DataProto
-    from verl.trainer.ppo.ray_trainer import compute_advantage
+    from verl.trainer.ppo.trainer_utils import compute_advantage
 
     def first_return():
         tensors = {
@@ -81,7 +93,7 @@ def test_verls_trainer_calls_it():
     assert first_return() == 0
 
 
-@pytest.mark.peers
+@needs_verl
 def test_the_environment_variable_installs_it():
     code = "from verl.trainer.ppo import core_algos as c; print(c.compute_gae_advantage_return.__module__)"  # noqa: E501
     asked = os.environ | {"VERL_USE_EXTERNAL_MODULES": "lmcredit.trainers.verl_plugin"}
