@@ -233,8 +233,8 @@ class ActorCritic(nn.Module):
     ) -> Continuations:
         """Continue each fork. `on_finish` is told each one's number and its count of new tokens.
 
-        A text that several forks begin is run once; beyond that, n new tokens feed at most n. Equal
-        forks are stratified: their mean is unbiased and varies less, but none alone is a fair draw.
+        A text that several forks begin is run once; beyond that, n new tokens feed at most n. A
+        family is stratified: its mean is unbiased and varies less, but no member is a fair draw.
         """
         checks.check_positive("temperature", temperature)
         checks.check_count("batch_size", batch_size)
@@ -243,9 +243,7 @@ class ActorCritic(nn.Module):
         rule = Rule(temperature, sampling._replace(stop_token_ids=stops), self.tokenizer)
         result = Continuations([[] for _ in forks], [True] * len(forks))
         with evaluating(self.lm):
-            for draft in write(
-                self.decoder_class(self.lm), forks, rule, generator, batch_size, True
-            ):
+            for draft in write(self.decoder_class(self.lm), forks, rule, generator, batch_size):
                 result.completions[draft.number] = draft.tokens
                 result.truncated[draft.number] = draft.truncated
                 if on_finish is not None:

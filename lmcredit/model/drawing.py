@@ -22,7 +22,7 @@ def choose(
     logits: Tensor, sources: Tensor, uniforms: Tensor, temperature: float, sampling: Sampling
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `draw`, under the filters: tokens, their unfiltered log-probs, and their real ones."""
-    if not _filters(sampling):
+    if not filters(sampling):
         tokens, logprobs = draw(logits, sources, uniforms, temperature)
         return tokens, logprobs, logprobs
     scaled = _scaled(logits, temperature)
@@ -57,7 +57,7 @@ def odds(
     return logsigmoid(lead), logsigmoid(-lead)
 
 
-def _filters(sampling: Sampling) -> bool:
+def filters(sampling: Sampling) -> bool:
     return sampling.top_k > 0 or sampling.top_p < 1
 
 
@@ -72,7 +72,7 @@ def _filtered(scaled: Tensor, sampling: Sampling) -> Tensor:
 
     Tokens that tie with the last one kept stay too, except that greedy takes the first.
     """
-    if not _filters(sampling):
+    if not filters(sampling):
         return scaled
     if sampling.top_k == 1:
         return torch.full_like(scaled, -math.inf).scatter_(1, scaled.argmax(1, keepdim=True), 0)

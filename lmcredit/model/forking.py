@@ -16,6 +16,7 @@ class Fork(NamedTuple):
     written: list[int]  # the completion so far; a stop string may begin in it
     limit: int
     excluded: int | None = None
+    family: int | None = None  # equal forks that will be averaged, and so may be stratified
 
 
 class Continuations(NamedTuple):
@@ -51,7 +52,7 @@ class Rule(NamedTuple):
 
 
 def require_forks_fit(forks: Sequence[Fork], context_length: float, vocabulary: int) -> None:
-    for number, (context, written, limit, excluded) in enumerate(forks):
+    for number, (context, written, limit, excluded, _) in enumerate(forks):
         checks.check_count("a fork's limit", limit)
         ids = context + written
         if not ids or len(ids) + limit > context_length:

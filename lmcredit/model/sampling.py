@@ -30,7 +30,6 @@ class Draft:
 
     number: int
     fork: Fork
-    kin: int  # the number of the first fork that equals this one
     child: Child  # what the model must read next
     length: int  # of the whole text
     tokens: list[int] = field(default_factory=list)
@@ -50,15 +49,15 @@ def write(
     rule: Rule,
     generator: torch.Generator | None,
     batch_size: int,
-    stratified: bool = False,
 ) -> Iterator[Draft]:
     """Each fork as soon as it is over.
 
-    Each has random numbers of its own, whatever the batching, unless equal forks are `stratified`.
+    Each has random numbers of its own, whatever the batching, unless it is of a family.
     """
     firsts = list(accumulate((fork.limit for fork in forks), initial=0))
     uniforms = torch.rand(firsts[-1], dtype=torch.float64, generator=generator, device="cpu")
     uniforms = uniforms.to(widest_float(decoder.device)).to(decoder.device)
+    stratified = any(fork.family is not None for fork in forks)
     queue = _Queue(decoder, forks, batch_size)
     live: list[Draft] = []
     while live := queue.fill(live):
@@ -92,11 +91,12 @@ def write(
 
 
 def _stratify(uniforms: Tensor, live: list[Draft]) -> Tensor:
-    """Systematic sampling: k equal forks that have not yet parted take (rank + u)/k, for one u."""
-    teams: dict[tuple[int, Child], list[int]] = {}
+    """Systematic sampling: k forks of a family that have not parted take (rank + u)/k, one u."""
+    teams: dict[object, list[int]] = {}
     places = []
     for row, draft in enumerate(live):
-        team = teams.setdefault((draft.kin, draft.child), [])
+        family = draft.fork.family
+        team = [] if family is None else teams.setdefault((family, draft.child), [])
         places.append((team, len(team)))
         team.append(row)
     table = [(team[0], rank, len(team)) for team, rank in places]
@@ -185,8 +185,5 @@ def _drafts(decoder: Decoder, forks: Sequence[Fork], most_tokens: int) -> Iterat
         stems = decoder.stems(wave)
         for ids in sorted(wave, key=len):
             ready = stems.pop(ids)
-            kins: dict[object, int] = {}
             for number, last in sharers[ids]:
-                fork = forks[number]
-                kin = kins.setdefault((last, len(fork.written), fork.limit, fork.excluded), number)
-                yield Draft(number, fork, kin, (ready, last), len(ids) + 1)
+                yield Draft(number, forks[number], (ready, last), len(ids) + 1)

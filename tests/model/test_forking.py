@@ -75,17 +75,19 @@ def test_the_excluded_token_may_be_nearly_certain(build, sampling):
     logits[7] = -math.inf
     if sampling.top_k:
         logits[logits < logits.topk(3).values[-1]] = -math.inf
-    result = model.sample_forks([Fork([5], [6], 1, 7)] * 250, 2.0, sampling, (), seeded())
+    result = model.sample_forks([Fork([5], [6], 1, 7, family=0)] * 250, 2.0, sampling, (), seeded())
     counts = torch.tensor(result.completions)[:, 0].bincount(minlength=258)
     assert (counts - 250 * logits.softmax(0).cpu()).abs().max() < 1.01  # as they are stratified
     assert not counts[logits.isinf().cpu()].any()
 
 
-def test_the_mean_over_equal_forks_is_unbiased(tiny_model):
+def test_the_mean_over_a_family_is_unbiased(tiny_model):
     """Also where forks with other exclusions share their rows, and where they join apart."""
     model, sampling, counts, rounds = tiny_model(value_head=None), Sampling(top_k=3), Counter(), 150
     best = next_logits(model, [5, 6]).topk(3)
-    forks = [Fork([5, 6], [], 2, int(token)) for token in best.indices[:2] for _ in range(3)]
+    forks = [
+        Fork([5, 6], [], 2, token, token) for token in best.indices[:2].tolist() for _ in range(3)
+    ]
     for seed in range(rounds):
         result = model.sample_forks(forks, 2.0, sampling, (), seeded(seed), batch_size=5)
         counts.update(map(tuple, result.completions[3:]))
@@ -95,6 +97,15 @@ def test_the_mean_over_equal_forks_is_unbiased(tiny_model):
             share = counts.pop((first, second), 0) / (3 * rounds)
             assert abs(share - p * q) < 4 * math.sqrt(p * q / (3 * rounds))
     assert not counts
+
+
+def test_forks_of_no_family_are_independent(tiny_model):
+    model = tiny_model(value_head=None, initializer_range=0.001)  # about uniform
+    alone, kin = (
+        model.sample_forks([Fork([5], [], 1, None, family)] * 100, 1.0, PLAIN, (), seeded())[0]
+        for family in (None, 0)
+    )
+    assert kin == sorted(kin) and alone != sorted(alone)
 
 
 def test_a_stop_string_may_begin_in_what_is_written(tiny_model):
