@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lmcredit.cli.rollout_options import ROWS, add_rollout_options, critic_settings, renamed_keys
+from lmcredit.cli.rollout_options import ROWS, add_rollout_options, shared_options
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -26,14 +26,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from lmcredit.credit.page import visible
-    from lmcredit.credit.rollout_critic import fit_and_save, require_free_folder
-    from lmcredit.credit.rollout_store import open_rollouts
-    from lmcredit.credit.rollouts import describe_rows
+    from lmcredit.credit.rollouts import fit_rollouts
 
-    require_free_folder(arguments.out, arguments.model)
-    settings = critic_settings(arguments)
-    reading = (arguments.model, renamed_keys(arguments), arguments.on_truncation)
-    with open_rollouts(arguments.file, *reading, has_critic=True) as store:
-        summary = [*describe_rows(store), fit_and_save(store, settings, arguments.out)]
-    print(visible("\n".join([*summary, f"Wrote {arguments.out}"])))
+    print(visible(fit_rollouts(**shared_options(arguments))))
     return 0

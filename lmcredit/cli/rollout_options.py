@@ -2,20 +2,23 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lmcredit.episodes.keys import USUAL_KEYS, option
 
-if TYPE_CHECKING:
-    from lmcredit.credit.rollout_critic import CriticSettings
-
-ROWS = """Each line of FILE is a JSON object with `prompt` and `completion` (text, messages or token
+ROWS = """Each row of FILE is a JSON object with `prompt` and `completion` (text, messages or token
 ids) or with `messages`; a `reward`, or a list of one for each turn; and optionally `finish_reason`
-or `truncated`, and `group`."""
+or `truncated`, `group`, `trajectory_id` and `step`. The rows of OpenAI, Anthropic, ShareGPT, ART,
+verifiers, TRL and verl are read as they are."""
 
 
 def add_rollout_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="rollouts, as JSON Lines")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines or a JSON array, also as .gz, or .parquet",
+    )
     parser.add_argument("--model", required=True, metavar="NAME", help="Hub name or folder")
     parser.add_argument("--gamma", type=float, default=1.0, help="discount per action (default: 1)")
     parser.add_argument(
@@ -24,14 +27,7 @@ def add_rollout_options(parser: argparse.ArgumentParser) -> None:
         help="for a cut row with a reward: ignore it and bootstrap, or keep it and end there;"
         " drop leaves out every cut row",
     )
-
-    keys = parser.add_argument_group(
-        "other names for the keys",
-        "For verl's dumps: --prompt-key input --completion-key output --reward-key score",
-    )
-    for name, usual in USUAL_KEYS.items():
-        keys.add_argument(option(name), metavar="KEY", help=f"default: {', '.join(usual)}")
-
+    add_key_options(parser)
     critic = parser.add_argument_group("the critic")
     critic.add_argument("--device", default="cpu", help="where the model runs (default: cpu)")
     critic.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
@@ -45,14 +41,32 @@ def add_rollout_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def add_key_options(parser: argparse.ArgumentParser) -> None:
+    keys = parser.add_argument_group(
+        "other names for the keys",
+        "A KEY may be a dotted path, as in --reward-key reward.correct. An empty one is not read.",
+    )
+    for name, usual in USUAL_KEYS.items():
+        keys.add_argument(option(name), metavar="KEY", help=f"default: {', '.join(usual)}")
+
+
 def renamed_keys(arguments: argparse.Namespace) -> dict[str, str]:
     given = {name: getattr(arguments, f"{name}_key") for name in USUAL_KEYS}
     return {name: key for name, key in given.items() if key is not None}
 
 
-def critic_settings(arguments: argparse.Namespace) -> "CriticSettings":
-    from dataclasses import fields
-
-    from lmcredit.credit.rollout_critic import CriticSettings
-
-    return CriticSettings(*(getattr(arguments, field.name) for field in fields(CriticSettings)))
+def shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments that `credit_rollouts` and `fit_rollouts` both take."""
+    names = (
+        "file",
+        "model",
+        "out",
+        "gamma",
+        "on_truncation",
+        "device",
+        "dtype",
+        "fit_rows",
+        "fit_tokens",
+        "seed",
+    )
+    return {name: vars(arguments)[name] for name in names} | {"keys": renamed_keys(arguments)}

@@ -4,6 +4,7 @@ import copy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from lmcredit.credit.fitting import Fit, fit_value_head
 from lmcredit.credit.rollout_backbone import Backbone
-from lmcredit.credit.rollout_store import Limits, Store, progress
+from lmcredit.credit.rollout_source import Source
 from lmcredit.episodes.files import staged
+from lmcredit.episodes.logs import Limits, progress
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators import checks
+from lmcredit.estimators.returns import mc_returns
+from lmcredit.estimators.statistics import explained_variance
 from lmcredit.model.heads import ValueHead
 from lmcredit.model.storage import HEAD_FILE, save_head
 
@@ -27,11 +31,11 @@ _NOTHING = 0.05  # an explained variance below this is within the noise of most 
 class CriticSettings:
     model: str
     gamma: float
-    device: str
-    dtype: str
-    fit_rows: int
-    fit_tokens: int
-    seed: int
+    device: str = "cpu"
+    dtype: str = "float32"
+    fit_rows: int = 2000
+    fit_tokens: int = 200_000
+    seed: int = 0
 
     def __post_init__(self) -> None:
         checks.check_number("--gamma", self.gamma, 0, 1)
@@ -45,31 +49,56 @@ class CriticSettings:
             raise ValueError(f"cannot use the device {self.device!r}: {reason}") from error
 
 
-@dataclass(frozen=True)
-class Critic:
+class Quality(NamedTuple):
+    explained_variance: float
+    trusted: bool
+
+
+_UNKNOWN = Quality(0.0, False)
+
+
+@dataclass
+class FileCritic:
     backbone: Backbone
     heads: list[ValueHead | None]  # None stands for 0, the fit to rows that earned nothing
     folds: np.ndarray  # each row's head
     origin: str
+    quality: Quality = _UNKNOWN
+
+    def __str__(self) -> str:
+        return verdict(self.origin, self.quality.explained_variance)
 
     def values(self, episodes: Episodes, numbers: list[int]) -> tuple[Tensor, Tensor]:
-        return self.backbone.values(episodes, [self.heads[self.folds[row]] for row in numbers])
+        heads = [self.heads[self.folds[row]] for row in numbers]
+        values, bootstrap = self.backbone.values(episodes, heads)
+        return values.double(), bootstrap.double()
+
+    def judged(self, store: Source, settings: CriticSettings) -> "FileCritic":
+        rows = list(range(min(len(store.log), settings.fit_rows)))
+        episodes, paid = store.paid(rows)
+        returns = mc_returns(paid.rewards, paid.mask, gamma=settings.gamma, truncated=False)
+        judged = paid.mask & paid.scored[:, None]
+        score = float(explained_variance(self.values(episodes, rows)[0], returns, judged))
+        self.quality = Quality(score, score >= _NOTHING)
+        return self
 
 
-def critic_for(store: Store, settings: CriticSettings) -> Critic:
+def critic_for(store: Source, settings: CriticSettings) -> FileCritic:
     """The model's saved head if it is trained. Otherwise each fold of the rows gets a head that
     was fitted on the other folds. Rows with the same tokens share a fold, or copies would leak."""
     backbone = _load(store, settings)
     assert backbone.value_head is not None
     if backbone.value_head.trained:
-        return Critic(backbone, [backbone.value_head], np.zeros(len(store), int), "the saved head")
-    folds = np.unique(store.texts, return_inverse=True)[1] % FOLDS
+        return FileCritic(
+            backbone, [backbone.value_head], np.zeros(len(store.log), int), "the saved head"
+        ).judged(store, settings)
+    folds = np.unique(store.log.texts, return_inverse=True)[1] % FOLDS
     sample = _sample(store, settings)
     parts = [sample[folds[sample] != fold] for fold in range(folds.max() + 1)]
     if min(map(len, parts)) < _FEWEST_ROWS:
         raise ValueError(
-            f"{store.path} has too few different rows to fit a critic on some and value the others."
-            " Use --estimator mc, grpo or rloo, or a model saved by `lmcredit fit`"
+            f"{store.log.path} has too few different rows to fit a critic on some and value the"
+            " others. Use --estimator mc, grpo or rloo, or a model saved by `lmcredit fit`"
         )
     _remember(backbone, store, sample)
     heads: list[ValueHead | None] = []
@@ -79,10 +108,10 @@ def critic_for(store: Store, settings: CriticSettings) -> Critic:
             _fit(backbone, store, rows, settings, held_out=0)
         heads.append(copy.deepcopy(backbone.value_head) if rewarded else None)
     origin = f"cross-fitted in {len(parts)} folds on {len(sample):,} rows"
-    return Critic(backbone, heads, folds, origin)
+    return FileCritic(backbone, heads, folds, origin).judged(store, settings)
 
 
-def fit_and_save(store: Store, settings: CriticSettings, folder: Path) -> str:
+def fit_and_save(store: Source, settings: CriticSettings, folder: Path) -> str:
     """Write the model with a newly fitted head or, into the model's own folder, only the head."""
     in_place = _is_own_folder(folder, settings.model)
     with staged(folder / HEAD_FILE if in_place else folder) as draft:
@@ -122,18 +151,20 @@ def _is_own_folder(folder: Path, model: str) -> bool:
     return folder.is_dir() and Path(model).is_dir() and folder.samefile(model)
 
 
-def _load(store: Store, settings: CriticSettings) -> Backbone:
+def _load(store: Source, settings: CriticSettings) -> Backbone:
     dtype = getattr(torch, settings.dtype)
     backbone = Backbone.from_pretrained(settings.model, device=settings.device, dtype=dtype)
-    store.require_fit(Limits(backbone.context_length, backbone.vocabulary_size))
+    limits = Limits(backbone.context_length, backbone.vocabulary_size)
+    if any(new < old for new, old in zip(limits, store.limits, strict=True)):
+        store.log.require_fit(limits)
     return backbone
 
 
-def _sample(store: Store, settings: CriticSettings) -> np.ndarray:
+def _sample(store: Source, settings: CriticSettings) -> np.ndarray:
     """Random rows, as many as a fit may hold. Prompts do not count: their states are not kept."""
-    usable = np.random.default_rng(settings.seed).permutation(np.flatnonzero(store.actions))
+    usable = np.random.default_rng(settings.seed).permutation(np.flatnonzero(store.kept))
     rows = usable[: settings.fit_rows]
-    held = np.cumsum([len(store.rows([row])[0].encoded.completion) + 1 for row in rows])
+    held = np.cumsum([len(store.log.rollouts[row].transcript.ids) + 1 for row in rows])
     rows = np.sort(rows[: max(2 * FOLDS, np.searchsorted(held, settings.fit_tokens, "right"))])
     if not _rewarded(store, rows):
         raise ValueError(
@@ -143,22 +174,22 @@ def _sample(store: Store, settings: CriticSettings) -> np.ndarray:
     return rows
 
 
-def _rewarded(store: Store, rows: np.ndarray) -> bool:
-    return any(any(store.rows([row])[0].rewards) for row in rows)
+def _rewarded(store: Source, rows: np.ndarray) -> bool:
+    return bool(store.paid(rows)[1].rewards.any())
 
 
-def _remember(backbone: Backbone, store: Store, sample: np.ndarray) -> None:
-    by_size = sorted(sample, key=lambda row: store.sizes[row])
-    with progress("reading", len(sample)) as bar:
-        for rows in store.chunks(by_size):
-            backbone.remember(store.batch(store.rows(rows))[0])
+def _remember(backbone: Backbone, store: Source, sample: np.ndarray) -> None:
+    by_size = sorted(sample, key=lambda row: store.log.sizes[row])
+    with progress("reading", total=len(sample)) as bar:
+        for rows in store.log.chunks(by_size):
+            backbone.remember(store.paid(rows)[0])
             bar.update(len(rows))
 
 
 def _fit(
-    backbone: Backbone, store: Store, rows: np.ndarray, settings: CriticSettings, held_out: float
+    backbone: Backbone, store: Source, rows: np.ndarray, settings: CriticSettings, held_out: float
 ) -> Fit:
-    episodes, paid = store.batch(store.rows(rows))
+    episodes, paid = store.paid(rows)
     paid = paid._replace(rewards=paid.rewards.float())
     return fit_value_head(
         backbone,

@@ -30,7 +30,7 @@ class TokenRewards(NamedTuple):
 
 
 def token_rewards(
-    episodes: Episodes, scores: Scores | Reward, *, on_truncation: str
+    episodes: Episodes, scores: Scores | Reward, *, on_truncation: str, earned: Tensor | None = None
 ) -> TokenRewards:
     """Pay each episode's score at its last action.
 
@@ -42,8 +42,8 @@ def token_rewards(
         end         the limit is part of the task: the text is scored and the episode is over
         drop        cut rows are left out, which favours whatever finishes early
 
-    A `[B, T]` tensor holds rewards earned on the way, as from `interact`. They say nothing of what
-    was to come, so a bootstrapped row keeps them.
+    A `[B, T]` tensor, as `earned` or in place of `scores`, holds rewards earned on the way, as from
+    `interact`. They say nothing of what was to come, so a bootstrapped row keeps them.
     """
     checks.check_choice("on_truncation", on_truncation, TRUNCATION_CHOICES)
     if on_truncation == "bootstrap" and episodes.bootstrap is None:
@@ -51,29 +51,44 @@ def token_rewards(
             "on_truncation='bootstrap' needs a critic, and these episodes have no values. Sample or"
             " rescore them with a model that has a value head, or choose 'end' or 'drop'"
         )
-    over = ~episodes.truncated | (on_truncation == "end")
-    mask = episodes.mask & over[:, None] if on_truncation == "drop" else episodes.mask
-    per_token = isinstance(scores, Tensor) and scores.ndim == 2
-    if len(episodes) and not over.any() and not (per_token and on_truncation == "bootstrap"):
+    if isinstance(scores, Tensor) and scores.ndim == 2:
+        if earned is not None:
+            raise ValueError("with earned given, scores must be one for each row, [B]")
+        checks.check_like("episodes.mask", episodes.mask, scores=scores)
+        earned, scores = scores, scores.new_zeros(len(scores))
+    over = is_over(episodes.truncated, on_truncation)
+    if len(episodes) and not over.any() and (earned is None or on_truncation != "bootstrap"):
         raise ValueError(
             f"all {len(episodes)} episodes were cut off, so with on_truncation={on_truncation!r}"
             " none has any reward. Raise max_new_tokens, add stop tokens, or choose 'end'"
         )
-    scored = over & mask.any(1)
-    if isinstance(scores, Tensor) and per_token:
-        checks.check_like("episodes.mask", mask, scores=scores)
-        require_valid_steps(episodes.mask, None, rewards=scores)
-        rewards = scores.detach().to(result_dtype(scores)).where(mask, 0)
-        paid = rewards.sum(1).where(scored, 0)
+    if callable(scores):
+        given = call_reward(scores, episodes, over & episodes.mask.any(1))
     else:
-        if callable(scores):
-            given = call_reward(scores, episodes, scored)
-        else:
-            given = as_scores(scores, len(episodes), "scores").to(mask.device)
-        mask = mask & ~(over & given.isnan())[:, None]
-        scored &= ~given.isnan()
-        paid = given.where(scored, 0)
-        rewards = place_scores(paid, mask)
+        given = as_scores(scores, len(episodes), "scores").to(over.device)
+    return settle(episodes, given, earned, on_truncation)
+
+
+def is_over(truncated: Tensor, on_truncation: str) -> Tensor:
+    """`[B]`: the rows whose score counts, since nothing more was to come."""
+    return ~truncated | (on_truncation == "end")
+
+
+def settle(
+    episodes: Episodes, scores: Tensor, earned: Tensor | None, on_truncation: str
+) -> TokenRewards:
+    """`token_rewards` for any part of a batch, even one whose rows were all cut off."""
+    over = is_over(episodes.truncated, on_truncation)
+    scored = over & episodes.mask.any(1) & ~scores.isnan()
+    bootstrapped = ~over & (on_truncation == "bootstrap")
+    mask = episodes.mask & (scored | bootstrapped)[:, None]
+    paid = scores.where(scored, 0)
+    rewards = place_scores(paid, mask)
+    if earned is not None:
+        checks.check_like("episodes.mask", mask, earned=earned)
+        require_valid_steps(episodes.mask, None, rewards=earned)
+        rewards = rewards + earned.detach().to(result_dtype(earned)).where(mask, 0)
+        paid = rewards.sum(1).where(scored, 0)
     if on_truncation == "bootstrap":
         return TokenRewards(rewards, mask, episodes.truncated, episodes.bootstrap, paid, scored)
     return TokenRewards(rewards, mask, False, None, paid, scored)

@@ -5,22 +5,53 @@ import operator
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+from lmcredit.episodes.record import Messages
+from lmcredit.episodes.template import Template
+from lmcredit.episodes.tokens import Tokens
+
 Prompt: TypeAlias = str | Messages | Sequence[int]
+
+
+class Encoder:
+    """A tokenizer and its chat template, with what has been found out about them."""
+
+    def __init__(self, tokenizer: Any, context: float = math.inf) -> None:
+        self.tokens = Tokens(tokenizer, context)
+        self._template: Template | None = None
+
+    def template(self, options: Mapping[str, Any]) -> Template:
+        if self._template is None or self._template.options != options:
+            self._template = Template(self.tokens, options)
+        return self._template
+
+    def prompt(self, prompt: Any, options: Mapping[str, Any]) -> list[int]:
+        """Text is taken as it is, messages go through the chat template, and ids are kept."""
+        if isinstance(prompt, str):
+            return self.tokens.opening(prompt)
+        if not is_chat(prompt):
+            return [operator.index(token) for token in prompt]
+        template = self.template(options)
+        return self.tokens.exact(template.render(template.prepare_all(prompt)))
 
 
 def encode_prompts(
     tokenizer: Any, prompts: Prompt | Sequence[Prompt], tools: Sequence[Any] | None = None
 ) -> list[list[int]]:
-    """Text is taken as it is, messages go through the chat template, and ids are kept."""
-    return [_encode(tokenizer, prompt, at, tools) for at, prompt in enumerate(listed(prompts))]
+    encoder, encoded = Encoder(tokenizer), []
+    for number, prompt in enumerate(listed(prompts)):
+        if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
+            raise TypeError(
+                f"prompt {number} is a {type(prompt).__name__}; give text, a list of messages, or"
+                " token ids"
+            )
+        encoded.append(encoder.prompt(prompt, {"tools": tools}) if len(prompt) else [])
+        if not encoded[-1]:
+            raise ValueError(f"prompt {number} is empty; the model needs a token to start from")
+    return encoded
 
 
-def encode_text(tokenizer: Any, text: str) -> list[int]:
-    """With the tokenizer's special tokens, but no second start token if the text has its own."""
-    ids = tokenizer.encode(text, verbose=False)
-    doubled = len(ids) > 1 and ids[0] == ids[1] and tokenizer.encode("")[:1] == ids[:1]
-    return ids[1:] if doubled else ids
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) or isinstance(next(iter(prompt), None), Mapping)
 
 
 def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -37,30 +68,12 @@ def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [items] if isinstance(items[0], Mapping | int) else items
 
 
-def _encode(tokenizer: Any, prompt: Any, number: int, tools: Any) -> list[int]:
-    if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
-        kind = type(prompt).__name__
-        raise TypeError(f"prompt {number} is a {kind}; give text, a list of messages, or token ids")
-    if len(prompt) == 0:
-        ids = []
-    elif isinstance(prompt, str):
-        ids = encode_text(tokenizer, prompt)
-    elif isinstance(prompt[0], Mapping):
-        text = render(tokenizer, prompt, tools=tools)
-        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    else:
-        ids = [operator.index(token) for token in prompt]
-    if not ids:
-        raise ValueError(f"prompt {number} is empty; the model needs a token to start from")
-    return ids
-
-
-def render(tokenizer: Any, messages: Messages, **options: Any) -> str:
-    """The chat template's text, up to where the assistant starts to write."""
-    if not tokenizer.chat_template:
-        raise ValueError("this tokenizer has no chat template; give plain text, not messages")
-    options = {"add_generation_prompt": True, **options}
-    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+def render(
+    tokenizer: Any, messages: Messages, add_generation_prompt: bool = True, **options: Any
+) -> str:
+    """The chat template's text, by default up to where the assistant starts to write."""
+    template = Template(Tokens(tokenizer), options)
+    return template.render(template.prepare_all(messages), add_generation_prompt)
 
 
 def context_length(config: Any) -> float:

@@ -1,204 +1,235 @@
-"""What one line of a rollout file means."""
+"""What the rows of a rollout file mean: one episode each, or one step of an episode each."""
 
 import hashlib
 import json
+import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lmcredit.episodes.encoding import Encoded, Encoder, Ending, token_ids
-from lmcredit.episodes.keys import is_absent, option, pick_fields
-from lmcredit.episodes.messages import split_chat
+from lmcredit.episodes.conversation import Ending, transcribe
+from lmcredit.episodes.files import Record
+from lmcredit.episodes.keys import is_absent, missing, option
+from lmcredit.episodes.messages import as_messages, is_reply, since_last_reply, split_chat
+from lmcredit.episodes.prompts import Encoder
+from lmcredit.episodes.record import Chat
+from lmcredit.episodes.tokens import token_ids
+from lmcredit.episodes.transcript import Transcript
 
 MAX_REWARD = 1e15  # a critic squares it in float32
-_CUT = ("length", "max_tokens", "max_output_tokens", "model_length", "abort")
-_STOPPED = (
-    "stop",
-    "eos",
-    "eos_token",
-    "end_turn",
-    "stop_sequence",
-    "tool_calls",
-    "tool_use",
-    "function_call",
-)
-_OUT_OF_TURNS = "max_turns"
-
-
-class Fate(Enum):
-    """What is done with a row's ending and its score, in the summary's words."""
-
-    FINISHED = "finished"
-    ENDED = "kept the score and ended there"
-    BOOTSTRAPPED = "had no score, bootstrapped"
-    SCORE_IGNORED = "bootstrapped, the score ignored"
-    DROPPED = "dropped, with mask 0"
+_REASONS = {
+    Ending.FINISHED: "stop eos eos_token end_turn stop_sequence completed"
+    " tool_calls tool_use function_call",
+    Ending.CUT_IN_TURN: "length max_tokens max_output_tokens model_length"
+    " model_context_window_exceeded pause_turn repetition"
+    " abort aborted cancelled timeout error insufficient_system_resource malformed_function_call"
+    " content_filter refusal safety recitation blocklist prohibited_content spii",
+    Ending.CUT_AFTER_TURN: "max_turns",
+}
+_ENDINGS = {reason: ending for ending, reasons in _REASONS.items() for reason in reasons.split()}
 
 
 class Row(NamedTuple):
-    line: int
-    record: dict[str, Any]
-    encoded: Encoded
-    rewards: list[float]  # one for each turn, or one for the whole episode
-    fate: Fate
-    group: int
+    place: str  # "line 3"
+    record: Record
+    fields: Record  # from `pick_fields`
 
-    @property
-    def size(self) -> int:
-        return len(self.encoded.prompt) + len(self.encoded.completion)
 
-    @property
-    def bootstrapped(self) -> bool:
-        return self.fate in (Fate.BOOTSTRAPPED, Fate.SCORE_IGNORED)
+@dataclass
+class Rollout:
+    """One episode."""
+
+    transcript: Transcript
+    spans: dict[int, range] = field(default_factory=dict)  # where each row's tokens lie, by step
+    earned: dict[int, float] = field(default_factory=dict)  # on the way, by position
+    score: float = math.nan  # for the outcome; NaN if there is none
+    cut: str | None = None  # why the episode did not finish
+    group: Any = None  # as the rows name it
 
 
 @dataclass(frozen=True)
 class RowReader:
     encoder: Encoder
     renamed: Mapping[str, str]
-    on_truncation: str | None
-    has_critic: bool
 
-    def read(self, line: int, record: dict[str, Any]) -> Row:
-        fields = pick_fields(record, self.renamed)
-        ending = _ending(fields)
-        encoded = self._encode(record, fields, ending)
-        rewards = _rewards(fields.get("reward"), encoded.actions, ending)
-        fate = self._fate(record, ending, scored=rewards[-1] is not None)
-        if fate is Fate.SCORE_IGNORED:
-            # A whole turn's reward was earned on the way. Any other judges text that was cut off.
-            whole_turn = ending is Ending.CUT_AFTER_TURN or encoded.actions[-1:] == [False]
-            if whole_turn and isinstance(fields["reward"], list):
-                fate = Fate.BOOTSTRAPPED
-            else:
-                rewards[-1] = None
-        paid = [reward or 0.0 for reward in rewards]
-        if fate is Fate.DROPPED:
-            encoded, paid = encoded._replace(actions=[False] * len(encoded.actions)), [0.0]
-        return Row(line, record, encoded, paid, fate, _group(fields.get("group"), encoded.prompt))
+    def add(self, rollout: Rollout | None, number: int, row: Row) -> Rollout:
+        """The episode with this row as its next step; without one, the row starts it."""
+        ending, reason = _ending(row.fields)
+        step = self._transcribe(row, ending, is_first=rollout is None)
+        *on_the_way, last = _rewards(row.fields.get("reward"), len(step.turns), ending)
+        by_turn = isinstance(row.fields.get("reward"), list) or rollout is not None
+        if rollout is None:
+            rollout, span = Rollout(step), range(len(step.ids))
+        else:
+            _earn_score(rollout)
+            span = rollout.transcript.join(step)
+            rollout.transcript.chat = _joined(rollout.transcript.chat, step.chat)
+        for turn, reward in zip(step.turns, on_the_way, strict=False):
+            rollout.earned[span[turn[-1]]] = reward or 0.0
+        rollout.spans[number], rollout.cut = span, reason
+        rollout.score = math.nan if last is None else last
+        if last is None and ending is Ending.FINISHED and rollout.earned:
+            rollout.score = 0.0  # an earlier step holds the reward
+        # A whole turn's reward was earned on the way. Any other judges text that was cut off.
+        is_whole = ending is not Ending.CUT_IN_TURN or step.actions[-1:] == [False]
+        if by_turn and is_whole:
+            _earn_score(rollout)
+        group = row.fields.get("group", rollout.group)
+        if rollout.group not in (None, group):
+            raise ValueError(
+                f"the group is {reprlib.repr(group)}, but an earlier step of this trajectory has"
+                f" {reprlib.repr(rollout.group)}; {option('group')} names another key"
+            )
+        rollout.group = group
+        return rollout
 
-    def _encode(self, record: dict[str, Any], fields: dict[str, Any], ending: Ending) -> Encoded:
-        present = {key: value for key, value in record.items() if value and not is_absent(value)}
-        template = dict(present.get("chat_template_kwargs", {}))
-        if "tools" in present:
-            template["tools"] = present["tools"]
-        prompt, completion = self._sides(record, fields)
-        encoded = self.encoder.encode(prompt, completion, ending, template)
+    def _transcribe(self, row: Row, ending: Ending, is_first: bool) -> Transcript:
+        fields = row.fields
+        tools = {"tools": fields["tools"]} if fields.get("tools") else {}
+        prompt, completion = self._sides(row, ending, is_first)
+        prompt = _with_system(prompt, fields["system"]) if fields.get("system") else prompt
+        options = dict(fields.get("template") or {}) | tools
+        step = transcribe(self.encoder, prompt, completion, ending, options)
         if token_ids(prompt) is not None:
-            self._refuse_padding(encoded.prompt[:2], "the prompt's ids start with padding; cut it")
+            self._refuse_padding(step.prompt[:2], "the prompt's ids start with padding; cut it")
         if token_ids(completion) is None:
-            if "mask" in fields and "mask" in self.renamed:
+            if any(mask != step.actions for mask in fields.get("mask", ())):
                 raise ValueError("a mask needs the completion as token ids, and this one is text")
-            return encoded
-        if "mask" not in fields:
+            return step
+        if "mask" in fields:
+            step = self._masked(step, fields["mask"], ending)
+        else:
             problem = "the completion's ids end in padding; cut it, or give a mask"
-            self._refuse_padding(encoded.completion[:-3:-1], problem)
-            return encoded
-        mask, count = fields["mask"], len(encoded.completion)
-        if not isinstance(mask, list) or len(mask) != count or any(x not in (0, 1) for x in mask):
-            raise ValueError(f"the mask must hold a 0 or 1 for each of the {count} completion ids")
-        return encoded._replace(actions=list(map(bool, mask)))
+            self._refuse_padding(step.ids[:-3:-1], problem)
+        logprobs = fields.get("logprobs")
+        if isinstance(logprobs, list) and len(logprobs) == len(step.ids):
+            given = [x for x, chosen in zip(logprobs, step.actions, strict=True) if chosen]
+            if all(isinstance(x, int | float) and math.isfinite(x) for x in given):
+                step.set_logprobs(given)
+        return step
 
-    def _sides(self, record: dict[str, Any], fields: dict[str, Any]) -> tuple[Any, Any]:
+    def _sides(self, row: Row, ending: Ending, is_first: bool) -> tuple[Any, Any]:
         """(prompt, completion). Token ids come first, then the chat, and then flat text, which
         hides what a tool wrote."""
-        prompt, completion = fields.get("prompt"), fields.get("completion")
-        has_ids = token_ids(completion) is not None
-        if "messages" in fields and not (has_ids and prompt is not None):
-            # A prompt may hold worked examples from the assistant, which the policy did not write.
-            chat, shown = fields["messages"], len(prompt) if isinstance(prompt, list) else 0
-            starts_chat = isinstance(chat, list) and chat[:shown] == prompt
-            history, replies = split_chat(chat, shown if starts_chat else 0)
+        prompt, completion = row.fields.get("prompt"), row.fields.get("completion")
+        has_ids = token_ids(completion) is not None and completion != []
+        if "messages" in row.fields and not (has_ids and prompt is not None):
+            chat = row.fields["messages"]
+            history, replies = split_chat(chat, _shown(chat, prompt, is_first))
             if has_ids:
                 # With several turns, the ids could be those of the last one or of them all.
                 prompt = history if len(replies) == 1 else None
             elif replies or prompt is None or completion is None:
-                return history, replies
+                prompt, completion = history, replies or None
+        if completion is None and ending is not Ending.FINISHED:
+            completion = []  # the server failed before the first token
         if prompt is None or completion is None:
-            raise self._missing("prompt" if prompt is None else "completion", record)
+            if prompt is not None and "messages" in row.fields:
+                raise ValueError('no message has the role "assistant", so the policy wrote nothing')
+            raise missing("prompt" if prompt is None else "completion", row.record, self.renamed)
         return prompt, completion
+
+    def _masked(self, step: Transcript, masks: list[Any], ending: Ending) -> Transcript:
+        count = len(step.ids)
+        for mask in masks:
+            if (
+                not isinstance(mask, list)
+                or len(mask) != count
+                or mask.count(0) + mask.count(1) < count
+            ):
+                raise ValueError(
+                    f"the mask must hold a 0 or 1 for each of the {count} completion ids"
+                )
+        masked = Transcript(step.prompt, chat=step.chat)
+        masked.append(step.ids, [all(flags) for flags in zip(*masks, strict=True)])
+        while count and not masked.actions[count - 1] and step.ids[count - 1] == self._pad:
+            count -= 1
+        if count < len(step.ids) and ending is Ending.CUT_IN_TURN:  # a bootstrap sees no padding
+            masked.contexts[len(step.ids)] = step.prompt + step.ids[:count]
+        return masked
+
+    @property
+    def _pad(self) -> int | None:
+        tokenizer = self.encoder.tokens.tokenizer
+        return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def _refuse_padding(self, outermost: list[int], problem: str) -> None:
         """One pad id alone may be a real token: it is often the start or the stop token too."""
-        tokenizer = self.encoder.tokenizer
-        pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        if outermost in ([pad, pad], [pad, tokenizer.eos_token_id]):
+        stop = self.encoder.tokens.tokenizer.eos_token_id
+        if outermost in ([self._pad] * 2, [self._pad, stop]):
             raise ValueError(problem)
-
-    def _fate(self, record: dict[str, Any], ending: Ending, scored: bool) -> Fate:
-        if ending is Ending.FINISHED:
-            if not scored:
-                raise self._missing("reward", record)
-            return Fate.FINISHED
-        if self.on_truncation == "drop":
-            return Fate.DROPPED
-        if not scored:
-            if self.has_critic:
-                return Fate.BOOTSTRAPPED
-            raise ValueError(
-                "the row was cut off and has no reward, and this estimator has no critic to"
-                " bootstrap from. Score it, pass --on-truncation drop, or use --estimator gae"
-            )
-        if self.on_truncation == "bootstrap":
-            return Fate.SCORE_IGNORED
-        if self.on_truncation == "end" or not self.has_critic:
-            return Fate.ENDED
-        raise ValueError(
-            "the row was cut off and has a reward; that and a bootstrap would count its outcome"
-            " twice. Pass --on-truncation bootstrap (the limit was only a budget: ignore the"
-            " score), end (the limit is part of the task: keep it) or drop (leave the row out)"
-        )
-
-    def _missing(self, name: str, record: dict[str, Any]) -> ValueError:
-        key = self.renamed.get(name, name)
-        if key in record:
-            cut = ', which only a cut row may have ("truncated": true)' if name == "reward" else ""
-            return ValueError(f"{key!r} is null or NaN{cut}")
-        keys = ", ".join(map(reprlib.repr, list(record)[:12])) or "none"
-        return ValueError(
-            f"the row has no {key!r} (its keys: {keys}); {option(name)} names another"
-        )
 
 
 def fingerprint(value: Any) -> int:
     """64 bits that stand for a value, so that rows can be compared without being kept."""
-    digest = hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    text = json.dumps(whole, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def _group(group: Any, prompt: list[int]) -> int:
-    if isinstance(group, float) and group.is_integer():
-        group = int(group)
-    return fingerprint(["prompt", prompt] if group is None else ["group", group])
+def _shown(chat: Any, prompt: Any, is_first: bool) -> int:
+    """How many of the chat's messages the policy did not write in this row, at least."""
+    if not isinstance(chat, list):
+        return 0
+    if isinstance(prompt, list) and prompt and chat[: len(prompt)] == prompt:
+        return len(prompt)  # it may hold worked examples from the assistant
+    # A later step repeats the turns of the earlier ones.
+    return 0 if is_first else max(since_last_reply(chat) - 1, 0)
 
 
-def _ending(fields: dict[str, Any]) -> Ending:
+def _with_system(prompt: Any, system: Any) -> Any:
+    if isinstance(prompt, str):
+        raise ValueError(
+            'the row has a "system" and a prompt of plain text, which gets no chat template. Give'
+            f" the prompt as messages, or pass {option('system')}= to leave that key out"
+        )
+    if token_ids(prompt):
+        return prompt
+    opening = as_messages({"role": "system", "content": system}, "system")
+    messages = as_messages(prompt, "user")
+    return messages if messages[:1] == opening else opening + messages
+
+
+def _joined(chat: Chat | None, step: Chat | None) -> Chat | None:
+    if chat is None or step is None or chat.completion is None or step.completion is None:
+        return None
+    heard = step.prompt[since_last_reply(step.prompt) :] * is_reply(chat.completion[-1])
+    return Chat(chat.prompt, [*chat.completion, *heard, *step.completion])
+
+
+def _earn_score(rollout: Rollout) -> None:
+    """Count the score so far as earned by the last action so far."""
+    if rollout.transcript.turns and not math.isnan(rollout.score):
+        last = rollout.transcript.turns[-1][-1]
+        rollout.earned[last], rollout.score = rollout.earned.get(last, 0.0) + rollout.score, 0.0
+
+
+def _ending(fields: Record) -> tuple[Ending, str | None]:
+    """How the row ended and, if it was cut off, the reason that it gives."""
     truncated, given = fields.get("truncated"), fields.get("finish_reason")
     if truncated not in (None, True, False):
         raise ValueError(f"truncated is {reprlib.repr(truncated)}; it must be true or false")
     if given is None:
-        return Ending.CUT_IN_TURN if truncated else Ending.FINISHED
+        return (Ending.CUT_IN_TURN, "truncated") if truncated else (Ending.FINISHED, None)
     reason = str(given.get("type") if isinstance(given, dict) else given).lower()
-    if reason in _STOPPED:
-        return Ending.CUT_AFTER_TURN if truncated else Ending.FINISHED
-    if reason not in (*_CUT, _OUT_OF_TURNS):
+    if reason not in _ENDINGS:
         raise ValueError(
             f"finish_reason is {reprlib.repr(given)}; use 'stop' for a row that finished, and"
-            f" 'length' or {_OUT_OF_TURNS!r} for one that was cut off"
+            " 'length' or 'max_turns' for one that was cut off"
         )
+    if _ENDINGS[reason] is Ending.FINISHED:
+        return (Ending.CUT_AFTER_TURN, "truncated") if truncated else (Ending.FINISHED, None)
     if truncated is not None and not truncated:
         raise ValueError(f"truncated is false, but finish_reason is {reason!r}; remove one")
-    return Ending.CUT_AFTER_TURN if reason == _OUT_OF_TURNS else Ending.CUT_IN_TURN
+    return _ENDINGS[reason], reason
 
 
-def _rewards(given: Any, actions: list[bool], ending: Ending) -> list[float | None]:
-    """Only the last may be None, for a missing one."""
+def _rewards(given: Any, turns: int, ending: Ending) -> list[float | None]:
+    """One for the row, or one for each turn. Only the last may be None, for a missing one."""
     if not isinstance(given, list):
         return [_number(given)]
     rewards = [_number(item) for item in given]
-    turns = sum(now > before for before, now in zip([False, *actions], actions, strict=False))
     if ending is not Ending.FINISHED and len(rewards) == turns - 1:
         rewards.append(None)
     if len(rewards) != turns:
@@ -206,9 +237,9 @@ def _rewards(given: Any, actions: list[bool], ending: Ending) -> list[float | No
             f"there are {len(given)} rewards for the policy's {turns} turn{'s' * (turns != 1)};"
             " give one number, or one for each turn"
         )
-    missing = [turn for turn, reward in enumerate(rewards, 1) if reward is None]
-    if missing and (missing[0] < turns or ending is Ending.FINISHED):
-        raise ValueError(f"the reward of turn {missing[0]} is null or NaN; write 0 if it had none")
+    absent = [turn for turn, reward in enumerate(rewards, 1) if reward is None]
+    if absent and (absent[0] < turns or ending is Ending.FINISHED):
+        raise ValueError(f"the reward of turn {absent[0]} is null or NaN; write 0 if it had none")
     return rewards or [0.0 if ending is Ending.FINISHED else None]
 
 

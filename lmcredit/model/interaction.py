@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lmcredit.episodes.prompts import Messages, Prompt, encode_prompts, listed, render
-from lmcredit.episodes.record import Episodes
+from lmcredit.episodes.conversation import Conversation
+from lmcredit.episodes.messages import Message, as_messages
+from lmcredit.episodes.prompts import Encoder, Prompt, encode_prompts, is_chat, listed
+from lmcredit.episodes.record import Chat, Columns, Episodes, checked_columns
+from lmcredit.episodes.transcript import Transcript, as_episodes, turn_numbers
 from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
-
-_MARK = "LMCREDIT-REPLY-7f3a9c"  # stands in for a reply, to find where it ends
 
 
 class Interaction(NamedTuple):
@@ -23,15 +23,74 @@ class Interaction(NamedTuple):
     turns: Tensor  # [B, T], the turn of each action, from 0
 
 
-@dataclass
-class _Row:
-    prompt: list[int]
-    messages: list[Mapping[str, Any]] | None  # None for plain text
-    environment: Any
-    ids: list[int] = field(default_factory=list)
-    actions: list[bool] = field(default_factory=list)
-    per_action: list[list[float]] = field(default_factory=list)  # log-prob, reward, turn
-    finished: bool = False
+class Game:
+    """One episode in progress. Playing a row's turns again in a fresh environment replays it."""
+
+    def __init__(
+        self,
+        model: ActorCritic,
+        prompt: Prompt,
+        environment: Any,
+        *,
+        max_turns: int,
+        max_new_tokens: int,
+        tools: Sequence[Any] | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        checks.check_count("max_turns", max_turns)
+        self.max_turns, self.max_new_tokens = max_turns, max_new_tokens
+        self.rewards: list[float] = []  # one a turn
+        self.over = self.finished = False  # a game that is over and not finished was cut off
+        self.sampled: list[Episodes] = []  # the turns that `play_out` drew
+        self._step, self._limit = getattr(environment, "step", environment), model.context_length
+        encoder = encoder or Encoder(model.tokenizer)
+        self._tokens, self._conversation = encoder.tokens, None
+        self._said: list[Message] = []
+        if is_chat(prompt):
+            messages = as_messages(prompt, "user")
+            self._conversation = Conversation(encoder.template({"tools": tools}), messages)
+            self.transcript = self._conversation.transcript
+            self.transcript.chat = Chat(messages, self._said)
+        else:
+            self.transcript = Transcript(encoder.prompt(prompt, {}))
+
+    @property
+    def context(self) -> list[int]:
+        """What the next turn follows."""
+        return self.transcript.seen
+
+    def play(self, ids: list[int], cut: bool) -> None:
+        """Take one whole turn. The environment never sees one that was `cut` off."""
+        if self.over:
+            raise ValueError(f"the episode was over after {len(self.rewards)} turns")
+        text = self._tokens.tokenizer.decode(ids, skip_special_tokens=True)
+        if self._conversation:
+            self._conversation.sampled(ids)
+            self._said.append({"role": "assistant", "content": text})
+        else:
+            self.transcript.append(ids, True)
+        if cut:
+            self.rewards.append(0.0)
+            self.over = True
+            return
+        observation, reward, self.finished, stopped = _answer(self._step, text)
+        self.rewards.append(reward)
+        if not self.finished:
+            self._observe(observation)
+        is_full = len(self.context) + self.max_new_tokens > self._limit
+        self.over = self.finished or stopped or is_full or len(self.rewards) == self.max_turns
+
+    def _observe(self, observation: Any) -> None:
+        if self._conversation:
+            heard = as_messages([] if observation is None else observation, "user")
+            self._conversation.hear(heard)
+            self._said += heard
+        elif isinstance(observation, str):
+            self.transcript.append(self._tokens.continuation(observation), False)
+        else:
+            kind = type(observation).__name__
+            raise TypeError(f"after a plain prompt an observation must be text, not {kind}")
+        self.transcript.clip(self._limit)
 
 
 def interact(
@@ -44,8 +103,12 @@ def interact(
     temperature: float = 1.0,
     stop_token_ids: Iterable[int] | None = None,
     seed: int | None = None,
+    groups: Sequence[int] | Tensor | None = None,
+    columns: Columns | None = None,
+    tools: Sequence[Any] | None = None,
+    **sampling: Any,
 ) -> Interaction:
-    """Play one episode for each prompt. Equal prompts form a group.
+    """Play one episode for each prompt. Without `groups`, equal prompts form a group.
 
     `environments` is a list with one for each prompt, or a single function that all rows share. An
     environment is a function of the turn's text, or has one as `step`, which returns
@@ -55,64 +118,80 @@ def interact(
         (observation, reward, terminated)             or Gymnasium's five values
 
     An observation is text or, after a chat prompt, a list of messages; text is then the user's.
-    Sampled ids are kept as they are. Running out of turns, of a turn's `max_new_tokens`, or of
-    context is a truncation, and the environment never sees a turn that was cut off.
+    Each turn of a chat follows what the template renders before it, and sampled ids are kept as
+    they are. Running out of turns, of a turn's `max_new_tokens`, or of context is a truncation.
+    `sampling` holds more options of `sample`: `top_p`, `top_k` and `stop`.
     """
-    checks.check_count("max_turns", max_turns)
-    prompts, stops = listed(prompts), model.stop_ids(stop_token_ids)
+    prompts = listed(prompts)
     if callable(environments):
         environments = [environments] * len(prompts)
     if not isinstance(environments, Sequence) or len(environments) != len(prompts):
         raise ValueError(f"give one function, or a list of {len(prompts)} environments")
-    encoded = encode_prompts(model.tokenizer, prompts)
-    rows = [
-        _Row(ids, list(prompt) if isinstance(prompt[0], Mapping) else None, environment)
-        for ids, prompt, environment in zip(encoded, prompts, environments, strict=True)
-    ]
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    # Refuse bad prompts, groups and columns before anything is sampled.
+    encoded = encode_prompts(model.tokenizer, prompts, tools)
+    unplayed = Episodes.from_ids(
+        encoded, [[]] * len(prompts), model.tokenizer, truncated=True, groups=groups
+    )
+    labels = {"groups": unplayed.groups, "columns": checked_columns(columns, len(prompts))}
+    rules: dict[str, Any] = {"max_turns": max_turns, "max_new_tokens": max_new_tokens}
+    rules |= {"tools": tools, "encoder": Encoder(model.tokenizer)}
+    games = [Game(model, *pair, **rules) for pair in zip(prompts, environments, strict=True)]
+    stops = model.stop_ids(stop_token_ids)
+    play_out(model, games, seed=seed, temperature=temperature, stop_token_ids=stops, **sampling)
 
-    live = rows
-    for turn in range(max_turns):
-        turn_seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-        prefixes = [row.prompt + row.ids for row in live]
-        sampled = model.sample(prefixes, max_new_tokens, 1, temperature, stops, turn_seed)
-        assert sampled.logprobs is not None
-        replies = (
-            sampled.completion_ids,
-            sampled.logprobs.tolist(),
-            sampled.texts,
-            sampled.truncated,
-        )
-        playing, live = live, []
-        for row, ids, logprobs, text, cut in zip(playing, *replies, strict=True):
-            row.ids += ids
-            row.actions += [True] * len(ids)
-            row.per_action += [[logprob, 0.0, turn] for logprob in logprobs[: len(ids)]]
-            room = model.context_length - max_new_tokens
-            if not cut and _answer(model, row, text) and len(row.prompt + row.ids) <= room:
-                live.append(row)
-        if not live:
-            break
-
-    episodes = Episodes.from_ids(
-        encoded,
-        [row.ids for row in rows],
-        model.tokenizer,
-        truncated=[not row.finished for row in rows],
-        actions=[row.actions for row in rows],
-        temperature=temperature,
-    ).to(model.device)
-    table = torch.zeros(*episodes.mask.shape, 3, device=model.device)
-    table[episodes.mask] = table.new_tensor([entry for row in rows for entry in row.per_action])
-    logprobs, rewards, turns = table.movedim(2, 0).contiguous()
-    if model.value_head is not None:
+    first = games[0].sampled[0]
+    played = gather(model, games, temperature=first.temperature, **labels)
+    episodes = played.episodes.to(first.mask.device)
+    if first.values is not None:
         episodes = model.rescore(episodes)  # a head that pools needs the whole episode
-    return Interaction(dataclasses.replace(episodes, logprobs=logprobs), rewards, turns.long())
+    drawn = {name: _joined(games, name, episodes) for name in ("logprobs", "sampling_logprobs")}
+    episodes = dataclasses.replace(episodes, sampling=first.sampling, **drawn)  # type: ignore[arg-type]
+    return Interaction(episodes, *(x.to(first.mask.device) for x in played[1:]))
 
 
-def _answer(model: ActorCritic, row: _Row, text: str) -> bool:
-    """Step the row's environment and append what it says. True if the episode goes on."""
-    result = getattr(row.environment, "step", row.environment)(text)
+def play_out(
+    model: ActorCritic, games: Sequence[Game], *, seed: int | None = None, **sampling: Any
+) -> list[int]:
+    """Play games with one `max_new_tokens` to their ends; gives the tokens sampled for each.
+
+    `sampling` holds options of `sample`.
+    """
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    before = [sum(game.transcript.actions) for game in games]
+    while live := [game for game in games if not game.over]:
+        turn_seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        contexts = [game.context for game in live]
+        turns = model.sample(contexts, live[0].max_new_tokens, 1, seed=turn_seed, **sampling)
+        for row, (ids, cut) in enumerate(zip(turns.completion_ids, turns.truncated, strict=True)):
+            live[row].play(ids, bool(cut))
+            live[row].sampled.append(turns[row])
+    return [sum(game.transcript.actions) - n for game, n in zip(games, before, strict=True)]
+
+
+def gather(model: ActorCritic, games: Sequence[Game], **options: Any) -> Interaction:
+    """Games as a batch on the CPU, not yet scored. `options` are those of `Episodes.from_ids`."""
+    cut = [not game.finished for game in games]
+    rows = [game.transcript for game in games]
+    episodes = as_episodes(rows, model.tokenizer, truncated=cut, **options)
+    rewards = torch.zeros(episodes.mask.shape, device=episodes.mask.device)
+    for row, game in enumerate(games):
+        for turn, reward in zip(game.transcript.turns, game.rewards, strict=True):
+            rewards[row, turn[-1]] = reward
+    return Interaction(episodes, rewards, turn_numbers(rows, episodes.mask))
+
+
+def _joined(games: Sequence[Game], name: str, episodes: Episodes) -> Tensor | None:
+    """A per-token field of the sampled turns, at the episodes' actions."""
+    turns = [turn for game in games for turn in game.sampled]
+    if getattr(turns[0], name) is None:
+        return None
+    flat = torch.cat([getattr(turn, name)[turn.mask] for turn in turns])
+    return flat.new_zeros(episodes.mask.shape).masked_scatter(episodes.mask, flat)
+
+
+def _answer(step: Any, text: str) -> tuple[Any, float, bool, bool]:
+    """(observation, reward, terminated, truncated)"""
+    result = step(text)
     if not isinstance(result, tuple):
         result = (result, 0.0, result is None)
     if len(result) not in (3, 5):
@@ -120,34 +199,4 @@ def _answer(model: ActorCritic, row: _Row, text: str) -> bool:
     observation, reward, terminated, *rest = result
     if not math.isfinite(reward):
         raise ValueError(f"an environment paid {reward} for {text!r}; a reward must be finite")
-    row.per_action[-1][1], row.finished = float(reward), bool(terminated)
-    if row.finished:
-        return False
-
-    if row.messages is not None:
-        answer = (
-            [{"role": "user", "content": observation}]
-            if isinstance(observation, str)
-            else observation
-        )
-        answer = [answer] if isinstance(answer, Mapping) else list(answer or [])
-        observation = _text_between_turns(model.tokenizer, row.messages, answer, row.ids[-1])
-        row.messages += [{"role": "assistant", "content": text}, *answer]
-    if not isinstance(observation, str):
-        kind = type(observation).__name__
-        raise TypeError(f"after a plain prompt an observation must be text, not {kind}")
-    ids = model.tokenizer(observation, add_special_tokens=False, verbose=False)["input_ids"]
-    ids = ids[: int(min(len(ids), model.context_length - len(row.prompt + row.ids)))]
-    row.ids += ids
-    row.actions += [False] * len(ids)
-    return not (rest and rest[0])
-
-
-def _text_between_turns(tokenizer: Any, history: Messages, answer: Messages, last: int) -> str:
-    """What the chat template writes from the policy's last token up to its next turn."""
-    text = render(tokenizer, [*history, {"role": "assistant", "content": _MARK}, *answer])
-    if text.count(_MARK) != 1:
-        raise ValueError(
-            "this chat template does not keep earlier replies, so turns cannot be joined"
-        )
-    return text.partition(_MARK)[2].removeprefix(tokenizer.decode([last]))
+    return observation, float(reward), bool(terminated), bool(rest and rest[0])

@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -11,14 +12,6 @@ REPLY = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 def chat(*texts):
     roles = itertools.chain(["user"], itertools.cycle(["assistant", "tool"]))
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-
-
-def marked(episodes, row=0):
-    """The completion, with each run of actions in brackets."""
-    pairs = zip(episodes.tokens[row], episodes.mask[row].tolist(), strict=False)
-    runs = itertools.groupby(pairs, key=lambda pair: pair[1])
-    texts = [(chosen, "".join(token for token, _ in run)) for chosen, run in runs]
-    return "".join(f"[{text}]" if chosen else text for chosen, text in texts)
 
 
 TOOL = "\n<|start|>tool\n4<|end|>\n"
@@ -38,7 +31,7 @@ TOOL = "\n<|start|>tool\n4<|end|>\n"
         (["q", "\n\nمرحبا 世界 🙂"], False, "[\n\nمرحبا 世界 🙂<|end|>]"),
     ],
 )
-def test_only_the_policys_text_is_an_action(tokenizer, texts, truncated, expected):
+def test_only_the_policys_text_is_an_action(tokenizer, marked, texts, truncated, expected):
     episodes = lc.episodes_from_chats([chat(*texts)], tokenizer, truncated=truncated)
     assert (
         tokenizer.decode(episodes.prompt_ids[0]) == "<|start|>user\nq<|end|>\n<|start|>assistant\n"
@@ -83,13 +76,13 @@ def test_a_tool_cannot_pose_as_the_assistant(tokenizer):
         ),
     ],
 )
-def test_other_kinds_of_template(tokenizer, template, expected):
+def test_other_kinds_of_template(tokenizer, marked, template, expected):
     tokenizer.chat_template = template
     episodes = lc.episodes_from_chats([chat("q", "x/a", "4", "y/b")], tokenizer, truncated=False)
     assert marked(episodes) == expected
 
 
-def test_tool_calls_count_only_if_the_template_writes_them(tokenizer):
+def test_tool_calls_count_only_if_the_template_writes_them(tokenizer, marked):
     call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
     messages = chat("q", None, "4", [{"type": "text", "text": "Four"}])
     messages[1]["tool_calls"] = [call]
@@ -119,11 +112,11 @@ def test_tool_calls_count_only_if_the_template_writes_them(tokenizer):
 def test_nothing_that_the_policy_wrote_is_dropped_in_silence(tokenizer, beside):
     messages = chat("q", "Let me calculate.")
     messages[1] |= beside
-    with pytest.raises(ValueError, match=f'does not write "{next(iter(beside))}"'):
+    with pytest.raises(ValueError, match=r'does not write "(tool_calls|reasoning_content)"'):
         lc.episodes_from_chats([messages], tokenizer, truncated=False)
 
 
-def test_a_refusal_is_the_reply(tokenizer):
+def test_a_refusal_is_the_reply(tokenizer, marked):
     refused = chat("q", None)
     refused[1]["refusal"] = "No."
     episodes = lc.episodes_from_chats([refused, chat("q", "No.")], tokenizer, truncated=False)
@@ -138,7 +131,7 @@ def test_a_template_that_skips_a_role_is_refused(tokenizer):
         lc.episodes_from_chats([chat("q", "a", "4", "b")], tokenizer, truncated=False)
 
 
-def test_pairs_in_every_form(tokenizer):
+def test_pairs_in_every_form(tokenizer, marked):
     shots = chat("example", "answer", "q")
     prompts = ["Say", "Say", shots, shots, torch.tensor([5, 6])]
     completions = [" hi", [7, 0], "a", chat("q", "a")[1:], (9,)]
@@ -226,6 +219,60 @@ def test_generate_output_that_would_be_misread(tokenizer):
         build([5, 7, 0, 0], [1])
     with pytest.raises(ValueError, match="they must be"):
         build([5, 7], [1, 1])
+
+
+def test_generate_output_ends_at_its_stop_strings(tokenizer, marked):
+    rows = [tokenizer.encode(text) for text in ("Qa;<|end|><|end|>", "Qbcd;", "Qbcde")]
+    episodes = lc.episodes_from_generate(
+        torch.tensor(rows), torch.ones(1, 1), tokenizer, stop_token_ids=0, stop=[";"]
+    )
+    assert [marked(episodes, row) for row in range(3)] == ["[a;]", "[bcd;]", "[bcde]"]
+    assert episodes.truncated.tolist() == [False, False, True]
+
+
+def test_generate_output_keeps_each_prompts_samples_together(tokenizer):
+    def build(prompts=2, **options):
+        output = torch.tensor([[5, 6, 0]] * 4)
+        given = (output, torch.ones(prompts, 1), tokenizer)
+        return lc.episodes_from_generate(*given, stop_token_ids=0, **options)
+
+    episodes = build(columns={"answer": ["x", "y"]}, sampling_logprobs=-torch.ones(4, 2))
+    assert not lc.rloo(torch.tensor([0.0, 0, 1, 1]), episodes.groups).any()
+    assert episodes.columns == {"answer": ["x", "x", "y", "y"]}
+    assert episodes.sampling_logprobs.tolist() == [[-1, -1]] * 4
+    assert build(groups=[7, 7]).groups.tolist() == [7] * 4
+    assert build(groups=[1, 2, 1, 2]).groups.tolist() == [1, 2, 1, 2]
+    assert len(build(prompts=4).groups.unique()) == 1  # repeated by hand
+
+
+def test_chats_carry_their_columns_messages_and_log_probs(tokenizer):
+    messages = chat("q", "a", "4", "b")
+    options = {"truncated": False, "columns": {"answer": [4]}}
+    episodes = lc.episodes_from_chats(
+        [messages], tokenizer, sampling_logprobs=[[-1, -2, -3, -4]], **options
+    )
+    assert episodes.sampling_logprobs[episodes.mask].tolist() == [-1, -2, -3, -4]
+    assert episodes.columns == {"answer": [4]}
+    assert episodes.messages == [(messages[:1], messages[1:])]
+    with pytest.raises(ValueError, match="episode 0: there are 3 log-probs for 4 actions"):
+        lc.episodes_from_chats([messages], tokenizer, sampling_logprobs=[[-1] * 3], **options)
+
+
+def test_a_text_with_its_own_start_token_gets_no_second(tiny_model):
+    from tokenizers.processors import TemplateProcessing
+
+    model = tiny_model()
+    model.tokenizer = tokenizer = copy.deepcopy(model.tokenizer)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<|start|> $A", special_tokens=[("<|start|>", 1)]
+    )
+    prompts, expected = ["<|start|>Q", "Q"], [tokenizer.encode("Q")] * 2
+    assert expected[0][0] == 1
+    assert (
+        lc.episodes_from_pairs(prompts, ["a"] * 2, tokenizer, truncated=False).prompt_ids
+        == expected
+    )
+    assert model.sample(prompts, 1, 1).prompt_ids == expected
 
 
 @pytest.mark.slow

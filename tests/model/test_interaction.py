@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lmcredit as lc
+from lmcredit.model.interaction import Game, play_out
 
 CHAT = [{"role": "user", "content": "Go"}]
 LETTERS = range(2, 258)  # every token stops, so each turn is one token
@@ -55,6 +56,43 @@ def test_a_chat_is_what_the_template_would_write(tiny_model):
     )
     assert given_text(episodes, 0) == "\n<|start|>tool\n42<|end|>\n<|start|>assistant\n"
     assert not episodes.truncated.any()
+
+
+def test_groups_and_columns_are_the_callers(tiny_model):
+    labels = {"groups": [0, 0, 1, 1], "columns": {"task": list("aabb")}}
+    played = lc.interact(
+        tiny_model(), ["Q"] * 4, lambda _: None, max_turns=1, stop_token_ids=LETTERS, **labels
+    )
+    assert played.episodes.groups.tolist() == labels["groups"]
+    assert played.episodes.columns == labels["columns"]
+
+
+def test_each_turn_follows_what_the_template_shows_and_can_be_replayed(tiny_model):
+    model = tiny_model()
+    model.tokenizer.chat_template = model.tokenizer.chat_template.replace(
+        "m.content", "m.content if loop.last or m.role == 'user' else '-'"
+    )
+    rules = {"max_turns": 2, "max_new_tokens": 3}
+    episodes, rewards, _ = lc.interact(
+        model, [CHAT], [Countdown(9)], stop_token_ids=LETTERS, seed=0, **rules
+    )
+    later = [{"role": "assistant", "content": "-"}, {"role": "user", "content": "<obs>"}]
+    shown = [
+        model.tokenizer.apply_chat_template(CHAT + later * n, add_generation_prompt=True)[
+            "input_ids"
+        ]
+        for n in range(3)
+    ]
+    assert [stretch.context for stretch in episodes.sequences()] == shown
+    torch.testing.assert_close(
+        episodes.logprobs, model.rescore(episodes).logprobs, atol=1e-4, rtol=0
+    )
+
+    game = Game(model, episodes.messages[0].prompt, Countdown(9), **rules)
+    game.play(episodes.token_ids[0, :1].tolist(), cut=False)
+    assert (game.context, game.rewards, game.over) == (shown[1], [1], False)
+    assert play_out(model, [game], seed=0, stop_token_ids=LETTERS) == [1]
+    assert (game.rewards, game.finished) == (rewards[episodes.mask].tolist(), False)
 
 
 def test_running_out_of_tokens_or_context_truncates(tiny_model):

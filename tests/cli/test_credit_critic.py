@@ -12,8 +12,8 @@ from pytest import approx
 
 import lmcredit as lc
 from lmcredit.credit import rollout_critic as critic
-from lmcredit.credit import rollout_store as store
 from lmcredit.credit.rollout_backbone import Backbone
+from lmcredit.episodes import logs
 
 CHAT = [{"role": role, "content": "x"} for role in ("user", "assistant", "tool", "assistant")]
 
@@ -125,7 +125,7 @@ def test_cross_fitting_finds_the_token_in_a_bounded_sample(
 ):
     credit.model = tmp_path / "model"  # with small weights, a state still shows its token
     tiny_model(initializer_range=0.02).save_pretrained(credit.model)
-    monkeypatch.setattr(store, "_CHUNK_ROWS", 128)
+    monkeypatch.setattr(logs, "_CHUNK_EPISODES", 128)
     out = credit(words(600), "--lam", 0, "--fit-rows", 200)
     assert sum(map(len, fits)) == 200 * (critic.FOLDS - 1)
     values = np.concatenate([row["values"] for row in out])

@@ -1,6 +1,8 @@
 """`lmcredit credit` without a critic. The tokenizer has one token for each byte."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +10,10 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
+import lmcredit as lc
 from lmcredit.cli import main
-from lmcredit.credit import rollout_store as store
 from lmcredit.credit import rollouts as pipeline
-from lmcredit.episodes import files
+from lmcredit.episodes import files, logs
 from lmcredit.episodes.record import padding_id
 
 MC = ("--estimator", "mc")
@@ -35,6 +37,7 @@ def test_fields_are_kept_and_columns_added(credit):
     rows = [pair(id=7, note={"x": [None, "é"]}), pair("", 2)]
     first, empty = credit(rows, *MC, "--gamma", 0.5)
     added = {"tokens": ["a", "b"], "mask": [1, 1], "advantages": [0.5, 1], "returns": [0.5, 1]}
+    added |= {"turn_spans": [[0, 2]], "turn_advantages": [0.5], "turn_returns": [0.5]}
     assert first == rows[0] | added
     assert empty == rows[1] | {key: [] for key in added}
     assert "Rows with no action to credit: 1" in credit.summary
@@ -47,11 +50,16 @@ def test_a_reward_for_each_turn(credit):
     assert at_actions(by_turn, "tokens") == ["a", "<|end|>", "b", "<|end|>"]
     assert at_actions(by_turn, "returns") == [1.5, 3, 4, 8]
     assert at_actions(whole, "returns") == [1, 2, 4, 8]
+    assert (by_turn["turn_returns"], whole["turn_returns"]) == ([1.5, 4], [1, 4])
+    assert ["".join(whole["tokens"][a:b]) for a, b in whole["turn_spans"]] == [
+        "a<|end|>",
+        "b<|end|>",
+    ]
     assert sum(whole["returns"]) == 15  # so 0 at the tool's tokens
 
 
 def test_groups_reach_across_chunks(credit, monkeypatch):
-    monkeypatch.setattr(store, "_CHUNK_ROWS", 2)
+    monkeypatch.setattr(logs, "_CHUNK_EPISODES", 2)
     rows = [pair(reward=1), pair(reward=5, prompt="other"), pair(reward=0), pair(reward=3)]
     out = credit(rows, "--estimator", "rloo")
     assert [row["advantages"] for row in out] == [approx([x, x]) for x in (-0.5, 0, -2, 2.5)]
@@ -90,6 +98,8 @@ def test_trainers_names_for_the_mask_are_read(credit, key):
 def test_a_mask_that_was_asked_for_is_never_ignored(credit):
     error = credit.refusal([pair(kept=[1, 0])], *MC, "--mask-key", "kept")
     assert "a mask needs the completion as token ids" in error
+    for key in ("mask", "action_mask"):
+        assert "a mask needs the completion" in credit.refusal([pair(**{key: [1, 0]})], *MC)
 
 
 def test_padding_gets_no_credit(credit, tokenizer):
@@ -112,10 +122,10 @@ def test_cells_that_pandas_filled_with_nan_are_absent(credit):
     assert row["returns"] == [1, 1]
 
 
-def test_a_verl_dump(credit):
-    rows = [{"input": "q", "output": "a", "gts": None, "score": x, "step": 1} for x in (0.0, 1.0)]
-    assert "has no 'prompt' (its keys: 'input', 'output'," in credit.refusal(rows, *MC)
-    keys = ("--prompt-key", "input", "--completion-key", "output", "--reward-key", "score")
+def test_other_names_for_the_keys(credit):
+    rows = [{"ask": "q", "said": ["a"], "paid": {"right": x, "tidy": 9}} for x in (0.0, 1.0)]
+    assert "has no 'prompt' (its keys: 'ask', 'said'," in credit.refusal(rows, *MC)
+    keys = ("--prompt-key", "ask", "--completion-key", "said.0", "--reward-key", "paid.right")
     assert [row["advantages"] for row in credit(rows, "--estimator", "rloo", *keys)] == [
         approx([-1]),
         approx([1]),
@@ -151,6 +161,48 @@ def test_a_limit_on_turns_leaves_the_last_turn_whole(credit, ending, last):
     (row,) = credit([{"messages": CHAT, "reward": 1} | ending], *MC)
     assert row["tokens"][-1] == last
     assert "1 truncated" in credit.summary
+
+
+def test_the_summary_counts_each_reason_for_a_cut(credit):
+    reasons = ["content_filter", "repetition", "error", "error", "SAFETY"]
+    rows = [pair(), pair(is_truncated=True), *(pair(finish_reason=x) for x in reasons)]
+    out = credit(rows, *MC, "--on-truncation", "drop")
+    assert [row["returns"] for row in out] == [[1, 1]] + [[0, 0]] * 6
+    assert "2 error, 1 truncated, 1 content_filter, 1 repetition, 1 safety" in credit.summary
+
+
+def test_steps_in_any_order_are_one_episode_and_each_row_gets_its_own_credit(credit):
+    rows = [
+        pair("b", 1, "R", trajectory_id="t", step=1),
+        pair("c", 0, "Q", trajectory_id="u", step=0),
+        pair("aa", 2, "Q", trajectory_id="t", step=0),
+        pair("d", None, "Qc!", trajectory_id="u", step=7),
+    ]
+    out = credit(rows, *MC, "--gamma", 0.5)
+    assert [(row["tokens"], row["returns"], row["turn_spans"]) for row in out] == [
+        (["b"], [1], [[0, 1]]),
+        (["c"], [0], [[0, 1]]),
+        (["a", "a"], [1.25, 2.5], [[0, 2]]),
+        (["d"], [0], [[0, 1]]),
+    ]
+    assert "4 rows in 2 episodes" in credit.summary
+    out = credit(rows, "--estimator", "rloo")
+    assert [row["turn_advantages"] for row in out] == [approx([x]) for x in (3, -3, 3, -3)]
+    assert credit(rows[:3], *MC, "--trajectory-key=")[2]["returns"] == [2, 2]
+
+
+def test_a_row_with_no_action_moves_no_baseline(credit):
+    out = credit([pair(reward=1), pair("", 9), pair(reward=0)], "--estimator", "rloo")
+    assert [row["turn_advantages"] for row in out] == [approx([1]), [], approx([-1])]
+
+
+def test_the_command_agrees_with_the_functions(credit, tokenizer):
+    rows = [{"messages": CHAT, "reward": [1, 8]}, pair(reward=3, finish_reason="length")]
+    out = credit(rows, *MC, "--gamma", 0.5, "--on-truncation", "end")
+    episodes, scores, earned = lc.read_rollouts(credit.file, tokenizer)
+    paid = lc.token_rewards(episodes, scores, earned=earned, on_truncation="end")
+    returns = lc.mc_returns(paid.rewards, paid.mask, gamma=0.5, **paid.ending)
+    assert [row["returns"] for row in out] == [returns[0].tolist(), returns[1, :2].tolist()]
 
 
 def test_files_as_people_save_them(credit):
@@ -235,13 +287,15 @@ def test_output_never_replaces_the_input(credit, tmp_path):
 def test_output_never_replaces_the_log_that_it_prints_to(credit):
     credit([pair()], *MC)
     before = credit.out.read_bytes()
-    code = "import sys; from lmcredit.cli import main; sys.exit(main())"
-    given = ["credit", credit.file, "--model", credit.model, *MC, "--out", credit.out]
+    terminal = os.dup(1)
     with credit.out.open("a") as log:
-        run = subprocess.run(
-            [sys.executable, "-c", code, *given], stdout=log, stderr=subprocess.PIPE
-        )
-    assert b"it is the standard output" in run.stderr
+        os.dup2(log.fileno(), 1)
+        try:
+            error = credit.refusal([pair()], *MC)
+        finally:
+            os.dup2(terminal, 1)
+            os.close(terminal)
+    assert "it is the standard output" in error
     assert credit.out.read_bytes() == before
 
 
@@ -254,6 +308,19 @@ def test_an_interrupted_run_leaves_the_old_output(credit, monkeypatch, tmp_path)
     assert credit.run([pair()], [*MC, "--html", tmp_path / "page.html"]) == 130
     assert credit.out.read_text() == "old"
     assert set(tmp_path.iterdir()) == {credit.file, credit.out}
+
+
+def test_a_run_that_is_told_to_stop_leaves_nothing_behind(credit, monkeypatch, tmp_path):
+    def stop(*_):
+        assert callable(signal.getsignal(signal.SIGTERM))  # or it would end the tests
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(pipeline, "page_of", stop)
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        credit.run([pair()], [*MC, "--html", tmp_path / "page.html"])
+    assert set(tmp_path.iterdir()) == {credit.file}
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_replaced_fields_are_reported(credit):
