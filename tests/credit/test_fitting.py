@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import lmcredit as lc
+from lmcredit.model.heads import ValueHead
 
 STOPS = range(2, 40)
 
@@ -29,10 +30,10 @@ def test_the_three_truncation_choices(pair):
     assert returns("bootstrap") == [[2, 2, 2, 0], [pair.bootstrap[1].item()] * 4]
 
 
-def test_a_reward_function_sees_only_the_rows_that_count(pair):
+def test_a_reward_function_sees_every_row(pair):
     seen = []
-    paid = lc.token_rewards(pair, lambda texts: seen.extend(texts) or [1], on_truncation="drop")
-    assert seen == ["ab"] and paid.scores.tolist() == [1, 0]
+    paid = lc.token_rewards(pair, lambda texts: seen.extend(texts) or [1, 5], on_truncation="drop")
+    assert seen == ["ab", "cdef"] and paid.scores.tolist() == [1, 0]
 
 
 def test_rewards_earned_on_the_way_survive_a_cut(pair):
@@ -50,8 +51,7 @@ def test_bad_rewards(pair, tiny_model):
         lc.token_rewards(
             tiny_model(value_head=None).rescore(pair), [1, 1], on_truncation="bootstrap"
         )
-    with pytest.raises(ValueError, match="scores is nan at row 0"):
-        lc.token_rewards(pair, [torch.nan, 1], on_truncation="end")
+    assert lc.token_rewards(pair, [torch.nan, 1], on_truncation="end").scored.tolist() == [0, 1]
     with pytest.raises(ValueError, match="one per text"):
         lc.token_rewards(pair, lambda texts: [1], on_truncation="end")
     with pytest.raises(ValueError, match="no episode has any reward"):
@@ -88,6 +88,44 @@ def test_a_fit_finds_the_true_values(tiny_model, lam):
     is_a = held_out.token_ids == model.tokenizer("a")["input_ids"][0]
     truth = 20 + 30 * (is_a.cumsum(1) > is_a)
     assert (held_out.values - truth)[held_out.mask].abs().mean() < 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_head_never_does_worse_than_a_constant(tiny_model, seed):
+    model = tiny_model(value_head="linear")
+    episodes = model.sample("x", 6, 60, seed=seed)
+    scores = torch.randn(60, generator=torch.Generator().manual_seed(seed))
+    paid = lc.token_rewards(episodes, scores, on_truncation="end")
+    fit = lc.fit_value_head(model, episodes, paid, held_out=0.3, max_epochs=3, seed=seed)
+    rows = model.rescore(episodes[fit.held_out])
+    returns = scores[fit.held_out, None].expand_as(rows.mask)
+    assert lc.explained_variance(rows.values, returns, rows.mask) > -1e-5
+    assert not fit.quality.trusted
+
+
+def test_a_fit_seeds_no_other_device(tiny_model, monkeypatch):
+    model = tiny_model()
+    episodes, paid = coin_flips(model, 30)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", pytest.fail)
+    monkeypatch.setattr(torch.mps, "manual_seed", pytest.fail)
+    state = torch.get_rng_state()
+    lc.fit_value_head(model, episodes, paid, max_epochs=1, seed=7)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_head_of_ones_own(tiny_model):
+    class Squashed(ValueHead):
+        def predict(self, standardised, noise=0.0):
+            return self.output(standardised.tanh())[..., 0]
+
+    model = tiny_model()
+    episodes, paid = coin_flips(model, 200)
+    model.value_head = Squashed(32, [1], 32)
+    assert lc.fit_value_head(model, episodes, paid, max_epochs=5).explained_variance > 0.1
+    assert model.value_head.gamma == 1
+    model.value_head = torch.nn.Linear(32, 1)
+    with pytest.raises(TypeError, match="subclass of ValueHead"):
+        lc.fit_value_head(model, episodes, paid)
 
 
 @pytest.mark.parametrize("kind", ["pooled", "linear"])
