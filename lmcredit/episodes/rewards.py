@@ -18,7 +18,12 @@ Scores: TypeAlias = Sequence[float | None] | Tensor
 Reward: TypeAlias = Callable[..., Any]
 
 
-def call_reward(reward: Reward, episodes: Episodes, needed: Tensor | None = None) -> Tensor:
+def call_reward(
+    reward: Reward,
+    episodes: Episodes,
+    needed: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """Each row's score `[B]`; NaN where the function gave None.
 
     A function with one required parameter and no `**kwargs` gets the completions' texts. Any other
@@ -36,7 +41,7 @@ def call_reward(reward: Reward, episodes: Episodes, needed: Tensor | None = None
     if inspect.iscoroutine(result):
         with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs a loop
             result = thread.submit(asyncio.run, result).result()
-    scores = as_scores(result, len(episodes), "the reward's result").to(episodes.mask.device)
+    scores = as_scores(result, len(episodes), "the reward's result", dtype).to(episodes.mask.device)
     wrong = ~scores.isfinite() if needed is None else ~scores.isfinite() & needed
     for row in wrong.nonzero()[:, 0].tolist():
         if isinstance(result, Tensor) or list(result)[row] is not None:
@@ -74,7 +79,7 @@ def reward_arguments(reward: Reward, columns: Iterable[str]) -> list[str] | None
     return accepted
 
 
-def as_scores(given: Any, count: int, name: str) -> Tensor:
+def as_scores(given: Any, count: int, name: str, dtype: torch.dtype | None = None) -> Tensor:
     """One number or None for each of `count` rows, as a tensor with NaN for None."""
     if not isinstance(given, Tensor):
         if not hasattr(given, "__len__") or isinstance(given, str | bytes | Mapping):
@@ -82,10 +87,12 @@ def as_scores(given: Any, count: int, name: str) -> Tensor:
         for row, entry in enumerate(given):
             if entry is not None and not hasattr(entry, "__float__"):
                 raise TypeError(f"{name} holds {entry!r:.80} at row {row}; give a number or None")
-        given = torch.tensor([math.nan if x is None else float(x) for x in given], device="cpu")
+        given = torch.tensor(
+            [math.nan if x is None else float(x) for x in given], dtype=dtype, device="cpu"
+        )
     if given.shape != (count,):
         raise ValueError(f"{name} has shape {list(given.shape)}; it needs one per text: [{count}]")
-    return given.detach().to(result_dtype(given))
+    return given.detach().to(dtype or result_dtype(given))
 
 
 def _argument(name: str, episodes: Episodes) -> list[Any]:
