@@ -93,8 +93,10 @@ class Crediting:
                 advantages = self._in_groups[numbers, None].where(paid.mask, 0)
             columns = {"advantages": advantages, "returns": returns}
             return Credited(rollouts, episodes, paid, columns, columns)
-        values, bootstrap = self.critic.values(episodes, numbers)
-        values, paid = values.where(paid.mask, 0), paid._replace(bootstrap=bootstrap)
+        valued = self.critic.valuer.evaluate(episodes).to("cpu")
+        assert valued.values is not None and valued.bootstrap is not None
+        values = valued.values.double().where(paid.mask, 0)
+        paid = paid._replace(bootstrap=valued.bootstrap.double())
         turns = turn_numbers([rollout.transcript for rollout in rollouts], paid.mask)
         estimates = (
             self.estimator.by_token(paid, values),

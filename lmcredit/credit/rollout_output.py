@@ -20,7 +20,7 @@ _PAGE_TOKENS = 200_000
 def write_credit(crediting: Crediting, out: Path) -> set[str]:
     """One line for each row, in the file's order. Gives the rows' keys that were written over."""
     log, replaced = crediting.source.log, set()
-    caveat = {"critic_trusted": crediting.critic.quality.trusted} if crediting.critic else {}
+    caveat = {"critic_trusted": bool(crediting.critic.trusted)} if crediting.critic else {}
     order = array("q")  # an episode's rows need not be neighbours
     with spooled() as lines, progress("crediting", total=len(log.rows)) as bar:
         for numbers in log.chunks():
@@ -54,23 +54,21 @@ def _by_row(chunk: Credited) -> dict[int, dict[str, Any]]:
 
 
 def page_of(crediting: Crediting, most: int, summary: list[str]) -> Page:
-    source, estimator, critic = crediting.source, crediting.estimator, crediting.critic
+    source, critic = crediting.source, crediting.critic
     count = max(1, int((np.cumsum(source.log.sizes[:most]) <= _PAGE_TOKENS).sum()))
     _, episodes, paid, columns, _ = crediting.credit(list(range(count)))
-    notes = [f"The first {count:,} rows are shown."] * (count < len(source.log))
-    shown = columns["advantages"]
-    if critic and not critic.quality.trusted:
+    notes = [f"The first {count:,} episodes are shown."] * (count < len(source.log))
+    label, shown = crediting.estimator.name, columns["advantages"]
+    if critic and critic.trusted:
+        # An estimator's last step holds all that the critic failed to foresee. This one has none.
+        label, shown = "critic", critic.trusted.predict(episodes).advantages.cpu()
+        notes.append("The colours are the credit that was judged, not the estimator's numbers.")
+    elif critic:
         shown = torch.zeros_like(shown)
         notes.append("So no token is coloured.")
-    elif critic:
-        # With its own value as its reward, a last token carries none of the critic's final error.
-        last = paid.mask & (paid.mask.flip(1).cumsum(1).flip(1) == 1) & paid.scored[:, None]
-        located = paid._replace(rewards=columns["values"].where(last, paid.rewards))
-        shown = estimator.by_token(located, columns["values"])[0]
-        notes.append("What the critic had not foreseen by the last token is left out.")
     return credit_page(
         dataclasses.replace(episodes, mask=paid.mask, truncated=source.cut[:count]),
-        {estimator.name: shown},
+        {label: shown},
         paid.scores.where(paid.scored, torch.nan),
         title=f"Credit for {source.log.path.name}",
         note=" ".join([*summary, *notes]),

@@ -62,10 +62,10 @@ class Conversation:
         """A turn whose ids are known. They are kept, and text is derived from them."""
         self._reply, self._was_sampled = self._decode(ids), True
         content = self._reply.removesuffix(self._template.end)
-        if content == self._reply and ids and ids[-1] in self._tokens.tokenizer.all_special_ids:
-            content = self._decode(ids[:-1])
+        if content == self._reply and not self._decode(ids[-1:], skip_special_tokens=True):
+            content = self._decode(ids[:-1])  # another of the model's stop tokens
         self.transcript.append(ids, True)
-        self._messages.append({"role": "assistant", "content": content})
+        self._messages.append(self._template.message_of(content))
 
     def hear(self, messages: list[Message], goes_on: bool = True) -> None:
         """What others said after a turn and, if the chat `goes_on`, the next generation prompt."""
@@ -89,8 +89,8 @@ class Conversation:
         self._latest = self._tokens.grown(self._latest, text)
         return self._latest.ids
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokens.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    def _decode(self, ids: list[int], **options: bool) -> str:
+        return self._tokens.tokenizer.decode(ids, clean_up_tokenization_spaces=False, **options)
 
 
 def transcribe(

@@ -103,6 +103,23 @@ class Template:
         marked = message | dict.fromkeys(keys, message[key] + _CUT)
         return self._written(history, context, marked).partition(_CUT)[0]
 
+    def message_of(self, text: str) -> Message:
+        """The message that the template would spell as this sampled turn, less its stop token."""
+        parts = next(filter(None, (layout.fullmatch(text) for layout in self._layouts)), None)
+        found = parts.groupdict() if parts else {"content": text}
+        return self.prepare({"role": "assistant", **found})
+
+    @cached_property
+    def _layouts(self) -> list[re.Pattern[str]]:
+        """Patterns for a turn with reasoning and for one without."""
+        layouts, context = [], self.render([_HELLO])
+        for message in (_MARKED_REPLY | dict.fromkeys(REASONING_KEYS, _CUT), _MARKED_REPLY):
+            text = self._added([_HELLO], context, message)[0].removesuffix(self.end)
+            if text.count(_MARK) == 1 and text.count(_CUT) <= 1:
+                pattern = re.escape(text).replace(_CUT, "(?P<reasoning_content>.*?)")
+                layouts.append(re.compile(pattern.replace(_MARK, "(?P<content>.*)"), re.DOTALL))
+        return layouts
+
     @cached_property
     def end(self) -> str:
         """What the policy closes a turn with. A chat's last turn may have more after it."""

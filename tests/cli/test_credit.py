@@ -336,7 +336,7 @@ def test_text_stays_text(credit, tmp_path):
     credit([pair(hostile, prompt=hostile)] * 3, *MC, "--html", page, "--html-rows", 2)
     html = page.read_text(encoding="utf-8")
     assert (html.count("<section>"), html.count("&lt;script&gt;")) == (2, 2)
-    assert "The first 2 rows are shown" in html
+    assert "The first 2 episodes are shown" in html
     credit.file = tmp_path / "\x1b[2J.jsonl"
     error = credit.refusal([{hostile: 1}], *MC)
     assert "\\x1b[2J.jsonl" in error

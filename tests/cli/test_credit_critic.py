@@ -11,8 +11,7 @@ import torch
 from pytest import approx
 
 import lmcredit as lc
-from lmcredit.credit import rollout_critic as critic
-from lmcredit.credit.rollout_backbone import Backbone
+from lmcredit.credit import rollout_critic, rollout_output
 from lmcredit.episodes import logs
 
 CHAT = [{"role": role, "content": "x"} for role in ("user", "assistant", "tool", "assistant")]
@@ -24,10 +23,6 @@ def words(count, reward=lambda text: float("!" in text)):
     return [{"prompt": "q", "completion": text, "reward": reward(text)} for text in texts]
 
 
-def explained(summary):
-    return float(re.search(r"explained variance (-?\d+\.\d+)", summary)[1])
-
-
 @pytest.fixture
 def fits(monkeypatch):
     """Makes fits short, and records the texts that each was given."""
@@ -35,11 +30,26 @@ def fits(monkeypatch):
 
     def recording(model, episodes, paid, **options):
         seen.append(episodes.texts)
-        epochs = 12 if len(episodes) > 140 else 2
-        return lc.fit_value_head(model, episodes, paid, max_epochs=epochs, **options)
+        monkeypatch.setattr("lmcredit.credit.critic._MAX_EPOCHS", 8 if len(episodes) > 140 else 1)
+        return lc.fit_critic(model, episodes, paid, **options)
 
-    monkeypatch.setattr(critic, "fit_value_head", recording)
+    monkeypatch.setattr(rollout_critic, "fit_critic", recording)
+    short = functools.partial(lc.fit_value_head, max_epochs=2)
+    monkeypatch.setattr(rollout_critic, "fit_value_head", short)
     return seen
+
+
+@pytest.fixture
+def painted(monkeypatch):
+    """The numbers that each page was coloured by."""
+    lines = []
+
+    def recording(episodes, advantages, *more, **options):
+        lines.extend(advantages.values())
+        return lc.credit_page(episodes, advantages, *more, **options)
+
+    monkeypatch.setattr(rollout_output, "credit_page", recording)
+    return lines
 
 
 @pytest.fixture
@@ -110,53 +120,61 @@ def test_whole_turns_keep_their_rewards_under_a_bootstrap(credit, saved):
     assert [x - first[0] for x in first[1:4]] + [first[5] - first[4]] == approx([3, 3, 3, 12])
 
 
-def test_no_row_is_valued_by_a_head_that_saw_its_reward(credit, fits):
-    rows = words(24) * 2
-    before = credit(rows)
-    changed = [rows[0] | {"reward": 50}, *rows[1:]]
-    after = credit(changed)
-    same = [old["values"] == new["values"] for old, new in zip(before, after, strict=True)]
-    assert same[0] and same[24]  # the row and its copy
-    assert sum(same) == 12  # and the rest of their fold
+def test_each_step_is_valued_in_its_own_context_and_gae_runs_across_them(credit, saved):
+    rows = [
+        {"prompt": "other", "completion": "c", "reward": 4, "trajectory_id": 1, "step": 1},
+        {"prompt": "hi", "completion": "ab", "reward": 1, "trajectory_id": 1, "step": 0},
+    ]
+    a, b, _ = plain_values(saved, "hi", "ab")
+    second, first = credit(rows, "--lam", 0.5, "--gamma", 0.9)
+    (c,) = second["values"]
+    deltas = [0.9 * b - a, 1 + 0.9 * c - b, 4 - c]
+    expected = [sum(0.45**k * x for k, x in enumerate(deltas[t:])) for t in range(3)]
+    assert first["advantages"] + second["advantages"] == approx(expected, abs=1e-4)
+    by_turn = [0.9 * 1 + 0.81 * c - a + 0.5 * 0.81 * (4 - c), 4 - c]
+    assert first["turn_advantages"] + second["turn_advantages"] == approx(by_turn, abs=1e-4)
+    assert credit([rows[0] | {"prompt": "hiabother"}, rows[1]])[0]["values"] != approx([c])
 
 
-def test_cross_fitting_finds_the_token_in_a_bounded_sample(
-    credit, fits, monkeypatch, tiny_model, tmp_path
+def test_a_rows_copies_do_not_teach_the_critic_its_reward(credit, fits, tmp_path, painted):
+    coin = random.Random(1)
+    rows = words(40, lambda _: coin.random()) * 8
+    out = credit(rows, "--fit-tokens", 1500, "--html", tmp_path / "page.html")
+    assert sum(len(text) + 1 for text in fits[0]) <= 1500
+    assert (
+        np.corrcoef([[row["values"][-1], row["reward"]] for row in out], rowvar=False)[0, 1] < 0.5
+    )
+    assert "not trusted" in credit.summary and not out[0]["critic_trusted"]
+    assert not painted[0].any()
+
+
+def test_a_critic_finds_the_token_in_a_bounded_sample(
+    credit, fits, painted, monkeypatch, tiny_model, tmp_path
 ):
     credit.model = tmp_path / "model"  # with small weights, a state still shows its token
-    tiny_model(initializer_range=0.02).save_pretrained(credit.model)
-    monkeypatch.setattr(logs, "_CHUNK_EPISODES", 128)
-    out = credit(words(600), "--lam", 0, "--fit-rows", 200)
-    assert sum(map(len, fits)) == 200 * (critic.FOLDS - 1)
-    values = np.concatenate([row["values"] for row in out])
-    earned = np.concatenate([[row["reward"]] * len(row["values"]) for row in out])
-    assert explained(credit.summary) == approx(
-        1 - (earned - values).var() / earned.var(), abs=0.006
-    )
-    assert "explains nothing" not in credit.summary
+    model = tiny_model(initializer_range=0.02)
+    model.save_pretrained(credit.model)
+    monkeypatch.setattr(logs, "_CHUNK_EPISODES", 256)
+    rows = words(600)
+    rows[0]["reward"] += 100  # kept from the fit, so that no critic could foresee it
+    sample = rollout_critic._sample
+    monkeypatch.setattr(rollout_critic, "_sample", lambda *given: [*filter(None, sample(*given))])
+    out = credit(rows, "--lam", 0, "--fit-rows", 400, "--html", tmp_path / "page.html")
+    assert len(fits[0]) in (399, 400) and out[0]["critic_trusted"], credit.summary
     rewarded = [row for row in out if row["reward"]]
     assert np.mean([row["tokens"][np.argmax(row["advantages"])] == "!" for row in rewarded]) > 0.7
-
-
-def test_noise_is_called_noise(credit, fits):
-    coin = random.Random(1)
-    credit(words(60, lambda _: coin.random()) * 3, "--fit-tokens", 500)
-    assert "It explains nothing" in credit.summary
-    assert all(sum(len(text) + 1 for text in texts) < 500 for texts in fits)
+    assert out[0]["advantages"][-1] > 90 and 0 < painted[0][0].abs().max() < 3
 
 
 def test_files_that_teach_a_critic_little(credit, fits):
     assert "too few different rows" in credit.refusal(words(1, len) * 50)
-    rows = words(8, lambda _: 0)
-    assert "nothing to learn" in credit.refusal(rows)
-    rows[0]["reward"] = 1
-    assert set(credit(rows)[0]["values"]) == {0}  # the other folds earned nothing
+    assert "nothing to learn" in credit.refusal(words(8, lambda _: 0))
 
 
 def test_fit_saves_a_head_that_credit_uses(credit, fits, tmp_path, model_folder):
     credit.out = folder = tmp_path / "fitted"
     assert credit.run(words(100), [], "fit") == 0
-    assert "fitted on 100 rows, of which 10 held out" in credit.summary
+    assert "fitted on 100 episodes, of which 10 held out" in credit.summary
     assert "is in use" in credit.refusal(words(100), command="fit")
 
     credit.model = credit.out = shutil.copytree(model_folder, tmp_path / "own")
@@ -168,20 +186,6 @@ def test_fit_saves_a_head_that_credit_uses(credit, fits, tmp_path, model_folder)
     (row,) = credit(words(1))
     expected = plain_values(lc.ActorCritic.from_pretrained(folder), "q", row["completion"])
     assert row["values"] == approx(expected[:-1], abs=1e-5)
-    assert len(fits) == 2
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "bloom", "gptj"])
-@pytest.mark.parametrize("head", ["pooled", "linear"])
-def test_skipping_layers_changes_no_value(tiny_model, family, head):
-    sizes = {"num_hidden_layers": 4} | ({"rotary_dim": 4} if family == "gptj" else {})
-    model = tiny_model(family, head, **sizes)
-    backbone = Backbone(model.lm, model.tokenizer, head)
-    episodes = lc.episodes_from_pairs(
-        ["a", "longer", "a"], ["one", "two more", "one"], model.tokenizer, truncated=[0, 1, 1]
-    )
-    values, bootstrap = backbone.values(episodes, [backbone.value_head] * 3)
-    expected = model.rescore(episodes)
-    torch.testing.assert_close((values, bootstrap), (expected.values, expected.bootstrap))
-    if family in ("llama", "gpt2"):
-        assert len(backbone._unread_layers) == (2 if head == "pooled" else 0)
+    assert not fits and "too few rows to judge" in credit.summary
+    credit(words(40))
+    assert "the saved head; explained variance" in credit.summary

@@ -5,12 +5,14 @@ import json
 import random
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from jinja2 import TemplateError
 
 import lmcredit as lc
+from lmcredit.model.interaction import Game, gather
 
 CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 # What each family's generation config stops at.
@@ -167,6 +169,22 @@ def test_what_others_said_stays_in_a_row_of_several_sequences(family, marked, na
     assert between in marked(episodes)
     with pytest.raises(ValueError, match="not one sequence"):
         _ = episodes.input_ids
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3", "qwen3_8", "gptoss", "glm4_7", "deepseekv4_1_flash", "inkling", "mistral_large_4"],
+)
+def test_a_game_gives_the_row_that_its_log_would(family, name):
+    chat = [m | {"reasoning_content": "r"} if m["role"] == "assistant" else m for m in TWO_TURNS]
+    logged = lc.episodes_from_chats([chat], family(name), truncated=False)
+    model = SimpleNamespace(tokenizer=family(name), context_length=4096)
+    answers = iter(["R", None])
+    game = Game(model, chat[:1], lambda _: next(answers), max_turns=2, max_new_tokens=99)
+    for shown, ids in turns_of(logged):
+        assert game.context == shown
+        game.play(ids, cut=False)
+    assert gather(model, [game]).episodes.sequences() == logged.sequences()
 
 
 def test_reasoning_that_the_prompt_rules_out_is_refused(family):
