@@ -18,6 +18,7 @@ from torch import Tensor
 import lmcredit as lc
 
 FOLDER = Path(os.environ.get("TRUTH_FOLDER", "build/truth"))
+SUMS = [(46, 37), (29, 54), (18, 67), (35, 26), (49, 23), (17, 39)]
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -59,8 +60,19 @@ TASKS = {
     ),
     "sentiment": sentiment(
         "I thought the movie was|The food at this restaurant is|Overall, this book is a"
-        "|My new phone is|The concert last night was a|Honestly, the hotel was|This game has a|We had a",
+        "|My new phone is|The concert last night was a"
+        "|Honestly, the hotel was|This game has a|We had a",
         4,
+    ),
+    "arithmetic": Task(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [[{"role": "user", "content": f"Calculate {a} + {b}. Be brief."}] for a, b in SUMS],
+        per_prompt=2,
+        max_new_tokens=20,
+        temperature=0.7,
+        reward=lambda: correct,
+        samples=128,
+        answers=[a + b for a, b in SUMS],
     ),
 }
 

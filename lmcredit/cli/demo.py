@@ -1,56 +1,58 @@
 """`lmcredit demo`"""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
+
+from lmcredit.cli.explain import show
+
+SUMS = [(27, 48), (36, 19), (58, 27), (45, 38)]
+NOTE = "The model adds two numbers. A reply earns 1 if its last number is their sum."
+
+
+def correct(completions: list[Any], answer: list[int], **_: Any) -> list[bool]:
+    last = [re.findall(r"\d+", reply[-1]["content"])[-1:] for reply in completions]
+    return [found == [str(right)] for found, right in zip(last, answer, strict=True)]
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "demo",
-        help="watch a critic find the word that earned a reward",
-        description="Sample sentences, pay 1 for those with a praise word, fit a value head, and"
-        " colour the tokens of held-out sentences by their advantage.",
+        help="find the token at which a model's sum went wrong",
+        description=f"{NOTE} `explain` finds the tokens that decided it.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="Hub name or folder")
-    parser.add_argument("--episodes", type=int, default=2000, help="sentences to sample")
-    parser.add_argument("--max-new-tokens", type=int, default=24, help="where a sentence is cut")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling and fitting")
-    parser.add_argument("--device", default="cpu", help="where the model runs")
-    parser.add_argument("--html", type=Path, default="lmcredit-demo.html", help="the page to write")
+    add = parser.add_argument
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a chat model's name or folder",
+    )
+    add("--episodes", type=int, default=4, help="replies to explain")
+    add("--budget", type=int, default=1000, help="sampled tokens for each")
+    add("--max-new-tokens", type=int, default=24, help="where a reply is cut")
+    add("--seed", type=int, default=0, help="for sampling and forking")
+    add("--device", default="cpu", help="where the model runs")
+    add("--html", type=Path, default="lmcredit-demo.html", help="the page to write")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.html.is_dir() or not arguments.html.parent.is_dir():
         raise ValueError(f"cannot write {arguments.html}: give a file in a folder that exists")
-    if arguments.episodes < 50:
-        raise ValueError("--episodes must be at least 50, to fit a critic and to test it")
-    from rich.console import Console
+    import lmcredit as lc
 
-    from lmcredit import ActorCritic, token_rewards
-    from lmcredit.credit import demo
-
-    model = ActorCritic.from_pretrained(arguments.model, device=arguments.device)
-    episodes = demo.sample_sentences(
-        model, arguments.episodes, arguments.max_new_tokens, arguments.seed
+    model = lc.ActorCritic.from_pretrained(
+        arguments.model, value_head=None, device=arguments.device
     )
-    paid = token_rewards(episodes, demo.praise, on_truncation="bootstrap")
-    summary = [
-        f"\n{len(episodes)} sentences: {paid.scores.mean():.0%} rewarded,"
-        f" {episodes.truncated.float().mean():.0%} cut off and bootstrapped. On held-out ones:"
-    ]
-    for kind in ("linear", "pooled"):
-        fit, held_out = demo.fit_and_test(model, kind, episodes, paid, arguments.seed)
-        hits = demo.praise_on_top(held_out)
-        summary.append(
-            f"  {kind} head: a praise word has the largest λ=0 advantage in"
-            f" {sum(hits) / max(len(hits), 1):.0%} of {len(hits)} rewarded episodes;"
-            f" explained variance {fit.explained_variance:.2f}"
-        )
-    page = demo.showcase(held_out)
-    page.save(arguments.html)
-    Console().print(page)
-    print(*summary, f"The page, from the pooled head, is {arguments.html}", sep="\n")
+    sums = [SUMS[number % len(SUMS)] for number in range(arguments.episodes)]
+    chats = [[{"role": "user", "content": f"Calculate {a} + {b}. Be brief."}] for a, b in sums]
+    shared = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
+    answers = {"answer": [a + b for a, b in sums]}
+    episodes = model.sample(chats, samples_per_prompt=1, temperature=0.7, columns=answers, **shared)
+    credit = lc.explain(
+        model, episodes, correct, on_truncation="end", budget=arguments.budget, **shared
+    )
+    show(credit, arguments.html, NOTE)
     return 0

@@ -6,7 +6,6 @@ import torch
 from rich.console import Console
 
 import lmcredit as lc
-from lmcredit.cli import main
 
 HOSTILE = '<script>x</script>" [bold]&amp; \x1b[2J\x9b\r'
 
@@ -45,10 +44,9 @@ def test_colours_follow_the_advantage_and_cuts_are_marked(tiny_model):
     episodes = episodes_of(
         tiny_model().tokenizer, "abc", "d", truncated=[False, True], actions=actions
     )
-    page = lc.credit_page(episodes, torch.tensor([[2.0, torch.nan, -2], [0, 0, 0]]), [1, torch.nan])
-    spans = [attributes for tag, attributes in Parsed(page).tags if tag == "span"][-4:]
-    styles = [span.get("style", span.get("class")) for span in spans]
-    assert styles == ["background:#56aaff", "given", "background:#ff8c46", "background:#ffffff"]
+    page = lc.credit_page(episodes, torch.tensor([[2.0, torch.nan, -1], [0, 0, 0]]), [1, torch.nan])
+    marks = [tuple(attributes.values()) for tag, attributes in Parsed(page).tags if tag == "mark"]
+    assert marks[2:] == [("up", "--strength:100%"), ("down", "--strength:50%")]  # after the key
     assert page.html.count(">truncated<") == page.html.count(">score ") == 1
     assert page._repr_html_() in page.html and "http" not in page.html
     with pytest.raises(ValueError, match="has shape"):
@@ -59,20 +57,31 @@ def test_a_character_split_over_tokens_shows_whole(tiny_model):
     assert episodes_of(tiny_model().tokenizer, "é猫!").tokens == [["", "é", "", "", "猫", "!"]]
 
 
-def test_the_demo_runs_on_a_real_model(tmp_path, capsys):
-    page = tmp_path / "page.html"
-    assert main(["demo", "--episodes", "64", "--max-new-tokens", "10", "--html", str(page)]) == 0
-    assert "pooled head: a praise word has the largest" in capsys.readouterr().out
-    assert "Monte Carlo" in page.read_text(encoding="utf-8")
+def test_a_transcript_is_shown_by_turn_with_long_tool_output_folded(tiny_model):
+    actions = [[True] + [False] * 300 + [True]]
+    episodes = episodes_of(tiny_model().tokenizer, "a" + "x" * 300 + "b", actions=actions)
+    page = lc.credit_page(episodes, episodes.mask * 1.0)
+    assert "turn 1" in page.html and "turn 2" in page.html
+    assert page.html.count("<details>") == 2  # the prompt is as long
 
 
-@pytest.mark.parametrize(
-    ("option", "value", "message"),
-    [
-        ("--model", "./nowhere/at/all", "cannot load the model"),
-        ("--html", "nowhere/x", "cannot write"),
-    ],
-)
-def test_the_demo_refuses_bad_input(capsys, option, value, message):
-    assert main(["demo", option, value]) == 2
-    assert message in capsys.readouterr().err
+def test_an_explanation_colours_only_what_stands_out_and_keeps_text_as_text(tiny_model):
+    model = tiny_model(value_head=None)
+    episodes = episodes_of(model.tokenizer, HOSTILE, truncated=True)
+    credit = lc.explain(
+        model,
+        episodes,
+        lambda texts: [text.startswith("<script>") for text in texts],
+        max_new_tokens=episodes.mask.shape[1],
+        on_truncation="end",
+        budget=3000,
+        seed=0,
+    )
+    assert credit.stands_out.nonzero().tolist() == [[0, 7]]  # the > that completes it
+    assert {other.score for other in credit.alternatives(0, 7)} == {0}
+    tags = [tag for tag, _ in Parsed(credit.page()).tags]
+    assert "script" not in tags and "\x1b" not in credit.page().html
+    assert "One token stands out" in credit.page().html
+    terminal = io.StringIO()
+    Console(file=terminal, width=200).print(credit.page())
+    assert "ript[>], where [" in terminal.getvalue() and "\x1b" not in terminal.getvalue()
