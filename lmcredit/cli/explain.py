@@ -15,7 +15,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "explain",
         help="which token earned the reward, with error bars",
-        description="Fork each episode where the model could have chosen otherwise, score the forks,"
+        description="Fork where the model could have chosen otherwise, score the forks,"
         " and write a page with each token's advantage and its standard error.",
     )
     add = parser.add_argument
@@ -107,9 +107,7 @@ def show(credit: Any, path: Path, note: str = "") -> None:
     credit[:fitting].page(note=note).save(path)
     Console().print(credit[:_SHOWN].page(note=note))
     tokens = int(credit.sampled_tokens.sum())
-    print(
-        f"\n{len(credit):,} episodes took {tokens:,} forked tokens. {path} shows {fitting:,} of them."
-    )
+    print(f"\n{len(credit):,} episodes took {tokens:,} forked tokens. {path} shows {fitting:,}.")
 
 
 def _reward(arguments: argparse.Namespace) -> Any:

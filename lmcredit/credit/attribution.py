@@ -41,6 +41,19 @@ class Trail(NamedTuple):
         error = self.errors[start] if end == start + 1 else variance**0.5
         return Figure(float(self.values[end] - self.values[start]), float(error))
 
+    def with_last_two_joined(self) -> "Trail":
+        last = len(self.errors) - 2
+        if last < 0:
+            return self
+        return Trail(
+            np.delete(self.values, -2),
+            np.delete(self.variances, -2),
+            np.append(self.links[:last], self.links[last:].prod()),
+            np.append(self.errors[:last], self.total(last, last + 2).error or 0),
+            self.turns[:-1],
+            self.alternatives,
+        )
+
     def value(self, place: int) -> Figure:
         return Figure(float(self.values[place]), float(self.variances[place]) ** 0.5)
 

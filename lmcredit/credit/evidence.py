@@ -157,7 +157,7 @@ class Evidence:
         return np.maximum((self.tokens + 2 * guess) / (self.tried + 2), 1)
 
     def plan(self, now: Estimate, costs: Array, tokens: int, offset: float) -> Array:
-        """How many forks to add at each action, for at most `tokens`. `offset` is uniform in [0, 1).
+        """The forks to add at each action, for at most `tokens`. `offset` is uniform in [0, 1).
 
         The error is least with n ∝ q·σ/√cost in all. What is known already counts as forks.
         """

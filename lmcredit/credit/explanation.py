@@ -45,6 +45,7 @@ def explain(
 
     so a token that the model was sure of gets no credit, and costs nothing. At most `budget` tokens
     are sampled for each episode, under the episodes' own settings; `max_new_tokens` is their limit.
+    Where a finished text lacks its stop token, its last token's credit includes stopping.
     A trusted `critic` gives a first guess, which the forks correct. With one, the budget may be 0.
 
     For episodes from `interact`, `environment` makes a fresh environment, and is given those that
@@ -74,6 +75,7 @@ def explain(
         world=None if environment is None else World(environment, max_turns or 0, tools),
     )
     _require_own_limits(forker)
+    unseen_stops = forker.restore_stops()
     longest = max(episodes.mask.sum(1).tolist(), default=0)
     if critic is None and budget < max(longest, 1):
         raise ValueError(
@@ -95,6 +97,8 @@ def explain(
             f"no episode has a score to explain: with on_truncation={on_truncation!r}, each was cut"
             " off, scored None or empty"
         )
+    for row in unseen_stops:
+        found[row] = found[row][0].with_last_two_joined(), found[row][1]
     note = (
         ""
         if critic is None
@@ -113,16 +117,11 @@ def _require_own_limits(forker: Forker) -> None:
             )
         if forker.world or not turns:
             continue
-        context, ids = turns[0]
+        context = turns[0].context
         if len(context) + limit > forker.model.context_length:
             raise ValueError(
                 f"row {row} has a prompt of {len(context)} tokens and max_new_tokens is {limit},"
                 f" past the model's context of {forker.model.context_length}"
-            )
-        if not cut[row] and len(ids) < limit and not forker.rule.ends([], ids):
-            raise ValueError(
-                f"row {row} is finished, but its last token, {ids[-1]}, is no stop token, so its"
-                " forks would not end as it did. Give the episodes' own stop_token_ids"
             )
     lengths = [
         len(turns[0].ids)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lmcredit.credit.judge import Judge
 from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, is_over, settle
@@ -106,6 +107,41 @@ class Forker:
                     f"row {row} has several turns, and a fork would get no tool output or reply;"
                     " explain can replay them, given environment= and max_turns="
                 )
+        return rows
+
+    def restore_stops(self) -> list[int]:
+        """Give the end-of-text token back to the finished rows that lack a stop; returns those."""
+        episodes, stop = self.episodes, self.model.tokenizer.eos_token_id
+        rows = [
+            row
+            for row, (turns, cut) in enumerate(zip(self.turns, episodes.truncated, strict=True))
+            if turns
+            and not cut
+            and not self.world
+            and len(turns[0].ids) < self.max_new_tokens
+            and not self.rule.ends([], turns[0].ids)
+        ]
+        if rows and (stop is None or self.rule.sampling.stop):
+            raise ValueError(
+                f"row {rows[0]} is finished, but ends in no stop token or stop string, so its forks"
+                " would not end as it did. Keep the stop in the text, or give stop_token_ids"
+            )
+        if rows:
+            token_ids, mask = pad(episodes.token_ids, (0, 1)), pad(episodes.mask, (0, 1))
+            lengths = episodes.lengths.clone()
+            for row in rows:
+                place = int(mask[row].nonzero()[-1]) + 1
+                token_ids[row, place], mask[row, place], lengths[row] = stop, True, place + 1
+                self.turns[row][0].ids.append(stop)
+            self.episodes = dataclasses.replace(
+                episodes,
+                token_ids=token_ids,
+                mask=mask,
+                lengths=lengths,
+                logprobs=None,
+                sampling_logprobs=None,
+                values=None,
+            )
         return rows
 
     def branches(

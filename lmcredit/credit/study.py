@@ -52,7 +52,7 @@ class Study:
         tried = [evidence for evidence in self.rows.values() if evidence.tried.any()]
         if tried and not any(evidence.count.any() for evidence in tried):
             raise ValueError(
-                "no fork has a score: each was cut off and dropped, or scored None. Raise the budget"
+                "no fork has a score: each was cut off and dropped, or scored None. Raise budget"
                 " or max_new_tokens, or choose on_truncation='end'"
             )
         return [(self._trail(row, forks), self.budget - budgets[row]) for row in rows]

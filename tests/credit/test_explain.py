@@ -264,9 +264,14 @@ def test_bad_input_is_named(model, episodes, change, message):
         lc.explain(model, episodes, **{"reward": points, **END, **change})
 
 
-def test_episodes_that_forks_cannot_match_are_refused(model, episodes):
+def test_greedy_episodes_are_refused(model):
     with pytest.raises(ValueError, match="greedy"):
         lc.explain(model, model.sample([[1]], DEPTH, 1, 0), points, **END)
-    early = lc.Episodes.from_ids([[1]], [[2, 3]], model.tokenizer, truncated=False)
-    with pytest.raises(ValueError, match="no stop token"):
-        lc.explain(model, early, points, **END)
+
+
+def test_a_log_that_lacks_the_stop_token_credits_stopping_to_the_last_token(model):
+    logged = lc.Episodes.from_ids([[1]], [[2, 3]], model.tokenizer, truncated=False)
+    credit = lc.explain(model, logged, points, budget=3000, **END)
+    values = exact_values(model, [1], DEPTH, points)
+    expected = [values[(2,)] - values[()], values[2, 3, 0] - values[(2,)]]
+    assert credit.advantages[0].tolist() == pytest.approx(expected, abs=0.05)

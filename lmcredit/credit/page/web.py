@@ -76,7 +76,7 @@ class _Pen:
                     for rank, place in enumerate(deciding(tokens))
                 ]
                 findings += [
-                    f"<div>{self._marked(Token(shortened(text, 120), total))} {total:+} in all</div>"
+                    f"<div>{self._marked(Token(shortened(text, 120), total))} {total:+}</div>"
                     for text, total in row.passages
                 ]
                 findings.append(_every_token(tokens))
@@ -90,7 +90,8 @@ class _Pen:
                 turn += 1
                 name = f"{label}, turn {turn}" if several else label
                 kind = "text chart" if run[0].after else "text"
-                yield f'<b>{_escape(name)}</b><div class="{kind}" dir="auto">{"".join(map(self._token, run))}</div>'
+                text = "".join(map(self._token, run))
+                yield f'<b>{_escape(name)}</b><div class="{kind}" dir="auto">{text}</div>'
             elif (text := "".join(token.text for token in run)).strip():
                 yield f"<b>given</b><div>{_given(text)}</div>"
 
@@ -155,10 +156,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _given(text: str, tags: str = "") -> str:
     """Text that the policy did not write, folded if it is long."""
-    whole = f'<span class="given" dir="auto">{_escape(text.strip())}</span>'
+    text = text.strip("\n")
+    whole = f'<span class="given" dir="auto">{_escape(text)}</span>'
     if len(text) <= _FOLD:
         return whole + tags
-    short = f'<span class="given">{_escape(shortened(text.strip(), _FOLD // 2))}</span>'
+    short = f'<span class="given">{_escape(shortened(text, _FOLD // 2))}</span>'
     return f"<details><summary>{short}{tags}</summary>{whole}</details>"
 
 
