@@ -20,7 +20,7 @@ from lmcredit.episodes.prompts import Prompt, context_length
 from lmcredit.episodes.record import Columns, Episodes, Sampling
 from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel, storage
-from lmcredit.model.attachments import evaluating, input_device
+from lmcredit.model.attachments import evaluating, exclusive, input_device
 from lmcredit.model.decoding import CachedDecoder, Decoder, choose_decoder
 from lmcredit.model.drawing import require_numbers
 from lmcredit.model.forking import Continuations, Fork, Odds, Rule, require_forks_fit
@@ -31,7 +31,7 @@ from lmcredit.model.forward import (
     read_episodes,
     skipping_above,
 )
-from lmcredit.model.heads import HEADS, ValueHead, layers_of
+from lmcredit.model.heads import HEADS, ValueHead, kind_of, layers_of
 from lmcredit.model.logprobs import token_logprobs, token_odds
 from lmcredit.model.request import Request, end_tokens
 from lmcredit.model.sampling import Draft, write
@@ -77,7 +77,7 @@ class ActorCritic(nn.Module):
         cls,
         name: str | Path,
         *,
-        value_head: str | None = "saved",
+        value_head: str | nn.Module | None = "saved",
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float32,
         **options: Any,
@@ -85,24 +85,44 @@ class ActorCritic(nn.Module):
         """Load by Hub name or folder, in float32 on the CPU unless asked.
 
         By default the head is the one saved with the model or, if there is none, a new pooled one.
-        `options` go to transformers.
+        A module of your own is given the saved weights of its class. `options` go to transformers.
         """
-        if value_head is not None:
+        if isinstance(value_head, str):
             checks.check_choice("value_head", value_head, ("saved", *HEADS))
-        lm, tokenizer = storage.load_lm(name, dtype, **options)
-        saved = storage.load_head(name, **options) if value_head == "saved" else None
-        kind = saved[0] if saved else "pooled" if value_head == "saved" else value_head
-        model = cls(lm if device is None else lm.to(device), tokenizer, kind)
-        if saved and model.value_head is not None:
-            model.value_head.load_state_dict(saved[1])
+        lm, tokenizer, other_heads = storage.load_lm(name, dtype, **options)
+        wanted = value_head == "saved" or isinstance(value_head, nn.Module)
+        saved = storage.load_head(name, **options) if wanted else None
+        if value_head == "saved":
+            if other_heads and not saved:
+                raise ValueError(
+                    f"{name} holds another library's head ({other_heads[0]}), which would be"
+                    " dropped. Pass value_head='pooled' or None to use its language model alone"
+                )
+            value_head = saved.kind if saved else "pooled"
+            if value_head not in HEADS:
+                raise ValueError(
+                    f"the saved head is of your own {value_head}; pass one as value_head"
+                )
+        model = cls(lm if device is None else lm.to(device), tokenizer, value_head)
+        if saved and saved.kind == kind_of(model.value_head):
+            saved.load_into(model.value_head, lm)
+        if isinstance(value_head, nn.Module):
+            value_head.to(model.device)
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write the model (a PEFT model's adapter only), its tokenizer and the value head."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.lm.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        storage.save_head(self.value_head, Path(folder))
+        """Write the model (a PEFT model's adapter only), its tokenizer and the value head.
+
+        Whatever stops it, the folder then loads as the old checkpoint or as the new one.
+        """
+        with exclusive(self.lm):
+            storage.save(self.lm, self.tokenizer, self.value_head, Path(folder))
+
+    def save_head(self, folder: str | Path) -> None:
+        """Replace only the value head, in a folder that holds this model."""
+        if self.value_head is None:
+            raise ValueError("this model has no value head")
+        storage.save_head(self.value_head, Path(folder), self.lm)
 
     def new_head(self, kind: str) -> ValueHead:
         """An untrained head for this model: the same one in every process."""

@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmcredit.model import LanguageModel, private
@@ -29,10 +28,16 @@ class _Ours(partial[Any]):
     """A `forward` that we have put on a module, as against one that the user has."""
 
 
+def exclusive(lm: LanguageModel) -> AbstractContextManager[Any]:
+    """The model's lock. Its PEFT and compiled wrappers share its config, and so the lock."""
+    with _guard:
+        return _locks.setdefault(id(getattr(lm, "config", lm)), threading.RLock())
+
+
 @contextmanager
 def evaluating(lm: LanguageModel) -> Iterator[None]:
     """Have a model to ourselves, without dropout and on the faster kernels."""
-    with _lock(lm), ExitStack() as stack:
+    with exclusive(lm), ExitStack() as stack:
         modules = list(lm.modules())
         _require_whole(lm, modules)
         if any(_has_users_forward(m) or private.is_compiled_in_place(m) for m in modules):
@@ -98,11 +103,6 @@ def recomputes(lm: LanguageModel) -> bool:
 def input_device(lm: LanguageModel) -> torch.device:
     """Where inputs go. Offloaded weights are on no device, and their hooks move the inputs."""
     return next((p.device for p in lm.parameters() if not p.is_meta), torch.device("cpu"))
-
-
-def _lock(lm: LanguageModel) -> Any:
-    with _guard:  # a model's PEFT and compiled wrappers share its config
-        return _locks.setdefault(id(getattr(lm, "config", lm)), threading.RLock())
 
 
 def _require_whole(lm: LanguageModel, modules: Sequence[nn.Module]) -> None:
@@ -173,9 +173,9 @@ def _checkpointed(
     """transformers checkpoints in train mode only, and its second run would then have dropout."""
 
     def run(*inputs: Any) -> Any:
-        with _lock(lm), _prepared(list(layer.modules())):
+        with exclusive(lm), _prepared(list(layer.modules())):
             return forward(*inputs, **options)
 
     if not torch.is_grad_enabled():
         return forward(*args, **options)
-    return checkpoint(run, *args, use_reentrant=False)
+    return private.checkpoint_function(layer)(run, *args)

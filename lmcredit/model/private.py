@@ -5,11 +5,12 @@ Each is read when needed, and one that has gone gives the answer that sends us d
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _RECORDING = "_output_capturing_hooks_installed"
@@ -36,6 +37,11 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", True) is not None
+
+
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any]:
+    """torch's `checkpoint`, with the options that the user gave transformers."""
+    return getattr(layer, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
 
 
 def takes_any_mask(config: Any) -> bool:

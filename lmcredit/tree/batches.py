@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,9 @@ from torch import Tensor
 
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators import checks
+from lmcredit.tree.solution import SolvedTree
 from tabular.checks import finite
 from tabular.policies import as_probabilities
-
-if TYPE_CHECKING:
-    from lmcredit.tree.token_tree import TokenTree
 
 LONGEST_GAP = 3
 
@@ -39,7 +37,7 @@ class TreeBatch:
     states: Tensor  # [B, T], rows of the tree's tables
     actions: Tensor  # [B, T], their columns
     advantages: Tensor  # [B, T], the true ones
-    tree: "TokenTree" = field(repr=False)
+    tree: SolvedTree = field(repr=False)
 
     @property
     def ending(self) -> dict[str, Any]:
@@ -81,8 +79,9 @@ class Sampler:
 
     def __init__(
         self,
-        tree: "TokenTree",
+        tree: SolvedTree,
         critic: ArrayLike | None,
+        *,
         cut: int | None,
         tool_gaps: float,
         behaviour: ArrayLike | None,

@@ -66,7 +66,15 @@ def score_estimator(
     logits of every prefix. With a `cut`, the true one leaves out the prefixes that lie beyond it.
     """
     checks.check_count("episodes", episodes)
-    sampler = Sampler(tree, critic, cut, tool_gaps, behaviour, group_size, seed)
+    sampler = Sampler(
+        tree,
+        critic,
+        cut=cut,
+        tool_gaps=tool_gaps,
+        behaviour=behaviour,
+        group_size=group_size,
+        seed=seed,
+    )
     groups = -(-episodes // group_size)
     if groups < (fewest := max(FEWEST_GROUPS, group_size)):
         raise ValueError(

@@ -1,45 +1,37 @@
 """A model's generation, restricted until it can be solved exactly."""
 
 import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-import tabular as tb
 from lmcredit.episodes.prompts import Prompt, encode_prompts
-from lmcredit.episodes.rewards import Scores
+from lmcredit.episodes.record import Chat, Columns, Episodes
+from lmcredit.episodes.rewards import Reward, call_reward
 from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
+from lmcredit.model.drawing import require_numbers
 from lmcredit.tree.batches import Sampler, TreeBatch
 from lmcredit.tree.enumeration import read_tree, require_room
 from lmcredit.tree.prefixes import Prefixes, read_only
-from tabular.checks import floats
-from tabular.policies import as_probabilities
+from lmcredit.tree.solution import SolvedTree
 
 Token = int | str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TokenTree:
+class TokenTree(SolvedTree):
     """Every completion of one prompt from a few tokens, as an MDP with γ=1.
 
     A state is a prefix: state 0 is the prompt, and the last state is "ended". Action a is the token
     `vocabulary[a]`. Tables are float64 NumPy arrays, `[S]` or `[S, A]`.
     `dataclasses.replace(tree, policy=..., rewards=...)` solves the same tree under other tables.
     """
-
-    prompt_ids: list[int]
-    prefixes: Prefixes
-    policy: np.ndarray  # [S, A], the model's probabilities, renormalised over the vocabulary
-    rewards: np.ndarray  # [S, A], a completion's score on its last token
-    tokenizer: Any
-    temperature: float = 1.0
 
     @classmethod
     def build(
@@ -50,7 +42,8 @@ class TokenTree:
         stop_token_ids: Iterable[Token] | int | None = None,
         horizon: int = 4,
         *,
-        reward: Callable[[list[str]], Scores],
+        reward: Reward,
+        columns: Columns | None = None,
         temperature: float = 1.0,
         batch_size: int = 512,
         progress: bool = True,
@@ -59,7 +52,8 @@ class TokenTree:
 
         A token is an id, or text that is exactly one token. A completion ends at a token of the
         vocabulary that is in `stop_token_ids` or is one of the model's end tokens, or else with
-        its `horizon`-th token. Either way it is scored and the episode is over.
+        its `horizon`-th token. Either way it is scored and the episode is over. Each of the
+        `columns`, for the reward, has one entry: the prompt's.
         """
         checks.check_count("horizon", horizon)
         checks.check_positive("temperature", temperature)
@@ -75,38 +69,20 @@ class TokenTree:
         (prompt_ids,) = encode_prompts(tokenizer, [prompt])
         require_room(model, prompt_ids, prefixes, batch_size)
 
-        rewards = _score_completions(prefixes, tokenizer, reward)
+        chat = Chat(list(prompt)) if isinstance(prompt[0], Mapping) else None  # type: ignore[arg-type]
+        start = Episodes.from_ids([prompt_ids], [[]], tokenizer, truncated=False, columns=columns)
+        rewards = _score_completions(prefixes, replace(start, messages=[chat]), reward)
         logits, _ = read_tree(model, None, prompt_ids, prefixes, batch_size, progress)
-        policy = (logits / temperature).softmax(1).numpy()
-        if np.isnan(policy).any():
-            raise ValueError("the model's logits hold NaN or inf; have its weights diverged?")
+        policy = (logits / temperature).softmax(1)
+        require_numbers(policy)
         return cls(
-            prompt_ids, prefixes, read_only(policy), read_only(rewards), tokenizer, temperature
+            prompt_ids,
+            prefixes,
+            read_only(policy.numpy()),
+            read_only(rewards),
+            tokenizer,
+            temperature,
         )
-
-    # The shape
-
-    def __len__(self) -> int:
-        """The number of prefixes: S − 1."""
-        return len(self.prefixes)
-
-    def __repr__(self) -> str:
-        sizes = f"{len(self.vocabulary)} tokens, horizon {self.prefixes.horizon}"
-        return f"<TokenTree: {len(self):,} prefixes, {sizes}>"
-
-    @property
-    def vocabulary(self) -> tuple[int, ...]:
-        return self.prefixes.vocabulary
-
-    @property
-    def children(self) -> np.ndarray:
-        """`[S, A]` the state that each token leads to."""
-        return self.prefixes.children
-
-    @cached_property
-    def texts(self) -> list[str]:
-        """Each prefix as text, without the prompt. The ended state has none."""
-        return self.tokenizer.batch_decode(self.prefixes.ids, skip_special_tokens=True)
 
     def state(self, tokens: Iterable[Token]) -> int:
         """The state after these tokens."""
@@ -118,54 +94,6 @@ class TokenTree:
                 raise ValueError(f"the completion has ended before token {token}")
             state = int(self.children[state, self.vocabulary.index(token)])
         return state
-
-    # The exact answers
-
-    @cached_property
-    def mdp(self) -> tb.MDP:
-        if np.shape(self.rewards) != self.children.shape:
-            raise ValueError(
-                f"rewards has shape {np.shape(self.rewards)}; it must be {self.children.shape}"
-            )
-        state, action = np.indices(self.children.shape).reshape(2, -1)
-        columns = state, action, self.children.ravel(), 1.0, np.ravel(self.rewards)
-        return tb.MDP.from_transitions(*columns, start=0, terminal=[len(self)])
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        """`[S]` V: the expected reward that is still to come."""
-        return read_only(tb.evaluate_policy(self.mdp, self.policy, 1.0).values)
-
-    @cached_property
-    def q(self) -> np.ndarray:
-        """`[S, A]` Q: the same, once the next token is given."""
-        return read_only(tb.backup(self.mdp.rewards, 1.0, self.values[self.children]))
-
-    @cached_property
-    def advantages(self) -> np.ndarray:
-        """`[S, A]` Q − V: each token's true credit."""
-        return read_only(self.q - self.values[:, None])
-
-    @cached_property
-    def reach(self) -> np.ndarray:
-        """`[S]` the probability that an episode chooses a token in this state."""
-        reach = np.ones(len(self) + 1)
-        for level in self.prefixes.levels:
-            reach[self.children[level]] = reach[level, None] * self.probabilities[level]
-        reach[-1] = 0
-        return read_only(reach)
-
-    @property
-    def gradient(self) -> np.ndarray:
-        """`[S, A]` the derivative of V(prompt) by the logit of each token after each prefix."""
-        return self.reach[:, None] * self.probabilities * self.advantages
-
-    @cached_property
-    def probabilities(self) -> np.ndarray:
-        """`[S, A]` the policy, checked, and as a table even if given as one action a state."""
-        return read_only(as_probabilities("policy", self.policy, self.mdp.allowed))
-
-    # Critics and samples
 
     def noisy_values(self, std: float, seed: int | None = None) -> np.ndarray:
         """`[S]` a critic that is wrong about each prefix by its own, fixed Gaussian error."""
@@ -201,7 +129,15 @@ class TokenTree:
         behaviour   the policy that acts, if it is not the tree's own
         """
         checks.check_count("count", count)
-        sampler = Sampler(self, critic, cut, tool_gaps, behaviour, group_size, seed)
+        sampler = Sampler(
+            self,
+            critic,
+            cut=cut,
+            tool_gaps=tool_gaps,
+            behaviour=behaviour,
+            group_size=group_size,
+            seed=seed,
+        )
         return sampler.batch(sampler.walk(sampler.uniforms(count)))
 
 
@@ -234,26 +170,26 @@ def _check_vocabulary(ids: list[int], stops: list[int], size: int) -> None:
         )
 
 
-def _score_completions(
-    prefixes: Prefixes, tokenizer: Any, reward: Callable[[list[str]], Scores]
-) -> np.ndarray:
+def _score_completions(prefixes: Prefixes, start: Episodes, reward: Reward) -> np.ndarray:
+    """`[S, A]` the score of each completion of `start`, an episode with no tokens yet."""
     states, actions = np.nonzero(prefixes.children[:-1] == len(prefixes))
     pairs = zip(states.tolist(), actions.tolist(), strict=True)
     completions = [[*prefixes.ids[s], prefixes.vocabulary[a]] for s, a in pairs]
-    texts: list[str] = []
-    for _, alike in groupby(completions, len):  # transformers is far slower with nested lists
-        texts += tokenizer.batch_decode(np.array(list(alike)), skip_special_tokens=True)
-    paid = reward(texts)
-    scores = floats(
-        "reward's result", paid.detach().double().cpu() if isinstance(paid, torch.Tensor) else paid
+    lengths = torch.tensor([len(ids) for ids in completions])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    tokens = torch.from_numpy(np.fromiter(chain.from_iterable(completions), np.int64))
+    ended = replace(
+        start[torch.zeros_like(lengths)],
+        token_ids=torch.zeros_like(mask, dtype=torch.int64).masked_scatter(
+            mask, tokens.to(mask.device)
+        ),
+        mask=mask,
+        lengths=lengths,
     )
-    if scores.shape != states.shape:
-        raise ValueError(
-            f"reward returned shape {list(scores.shape)}; it needs one per text: [{len(states)}]"
-        )
-    if (wrong := ~np.isfinite(scores)).any():
-        first = wrong.argmax()
-        raise ValueError(f"reward gave {scores[first]} for {texts[first]!r}; it must be finite")
+    scores = call_reward(reward, ended, dtype=torch.float64).cpu()
+    for row in scores.isnan().nonzero()[:1, 0].tolist():
+        text = ended[row].texts[0]
+        raise ValueError(f"the reward gave None for {text!r}; exact values need every score")
     rewards = np.zeros(prefixes.children.shape)
-    rewards[states, actions] = scores
+    rewards[states, actions] = scores.numpy()
     return rewards

@@ -155,21 +155,12 @@ def test_multi_turn_episodes(build):
     assert_parity(model, played.episodes)
 
 
-def lora(model, targets):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(
-        task_type="CAUSAL_LM", target_modules=targets, lora_dropout=0.5, init_lora_weights=False
-    )
-    return lc.ActorCritic(get_peft_model(model.lm, config), model.tokenizer)
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "phi", "lora", "lora on the head"])
 @pytest.mark.parametrize("samples", [2, 9])  # with 9 the rows of a prompt share it
-def test_gradients(build, kind, samples):
+def test_gradients(build, with_lora, kind, samples):
     if kind.startswith("lora"):
-        model = lora(build(hidden_size=256), ["q_proj"] + ["lm_head"] * (kind != "lora"))
+        model = with_lora(build(hidden_size=256), ["q_proj"] + ["lm_head"] * (kind != "lora"))
     else:
         model = build(kind, **(CACHED[kind] | {"hidden_size": 256, "initializer_range": 0.1}))
     model = loud(model).train()
@@ -217,8 +208,8 @@ def test_score_never_holds_all_logits(build, family):
     assert sum(saved) < 8 * 160 * 20_000 / 2
 
 
-def test_reference_is_the_model_without_its_adapter(build):
-    model, base = lora(build(), ["q_proj"]), build()
+def test_reference_is_the_model_without_its_adapter(build, with_lora):
+    model, base = with_lora(build(), ["q_proj"]), build()
     episodes = model.sample(PROMPTS, 6, 2, seed=0)
     expected = model.reference_logprobs(episodes, base)
     torch.testing.assert_close(model.reference_logprobs(episodes), expected)

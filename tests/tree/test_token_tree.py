@@ -86,8 +86,21 @@ def test_one_stop_id_and_scores_with_gradients(model):
 
     tree = lc.TokenTree.build(model, [5], [70, 20], 20, 3, reward=reward)
     assert (len(tree), tree.values[0]) == (3, approx(1))
-    with pytest.raises(TypeError, match="reward's result must be an array of numbers"):
+    with pytest.raises(TypeError, match="give a number"):
         lc.TokenTree.build(model, [5], [70, 20], reward=lambda texts: texts)
+
+
+def test_a_reward_gets_its_prompt_and_columns(model):
+    chat = [{"role": "user", "content": "Hi"}]
+
+    def correct(prompts, completions, answer):
+        assert prompts == [chat] * 4
+        return [0.1 * (c[0]["content"] == a) for c, a in zip(completions, answer, strict=True)]
+
+    tree = lc.TokenTree.build(
+        model, chat, ["a", "b"], horizon=2, reward=correct, columns={"answer": ["ab"]}
+    )
+    assert tree.rewards[tree.state(["a"]), 1] == tree.rewards.sum() == 0.1
 
 
 def test_a_wrapped_head_and_no_cache(tiny_model, reward):
@@ -200,7 +213,11 @@ def test_bad_tasks_are_refused_before_any_work(model, change, message):
 
 @pytest.mark.parametrize(
     ("reward", "message"),
-    [(lambda texts: [1.0], r"one per text: \[4\]"), (lambda texts: [0, np.nan, 0, 0], "for 'ab'")],
+    [
+        (lambda texts: [1.0], r"one per text: \[4\]"),
+        (lambda texts: [0, np.nan, 0, 0], "for 'ab'"),
+        (lambda texts: [0, None, 0, 0], "None for 'ab'"),
+    ],
 )
 def test_bad_rewards(model, reward, message):
     with pytest.raises(ValueError, match=message):
