@@ -43,7 +43,7 @@ def _by_row(chunk: Credited) -> dict[int, dict[str, Any]]:
     for at, (rollout, tokens) in enumerate(zip(chunk.rollouts, chunk.episodes.tokens, strict=True)):
         for number, span in rollout.spans.items():
             own = slice(span.start, span.stop)
-            turns = [t for t in rollout.transcript.turns if t.start in span and mask[at, t.start]]
+            turns = [t for t in rollout.transcript.turns_in(span) if mask[at, t.start]]
             rows[number] = {
                 "tokens": tokens[own],
                 **{name: x[at, own].tolist() for name, x in by_token.items()},

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from lmcredit.episodes.files import located
@@ -64,10 +63,11 @@ class Source:
     def describe(self) -> list[str]:
         """How many episodes were cut off, why, and what was done with them."""
         log, dropped = self.log, self.unended & (self.choice == "drop")
-        fates: dict[str, Tensor] = {
+        nonzero = torch.tensor(log.scores).nan_to_num() != 0
+        fates = {
             "kept the score and ended there": self.cut & ~self.unended,
-            "had no score, bootstrapped": self.unended & ~dropped & ~self.has_score,
-            "bootstrapped, the score ignored": self.unended & ~dropped & self.has_score,
+            "bootstrapped": self.unended & ~dropped & ~nonzero,
+            "bootstrapped, the score ignored": self.unended & ~dropped & nonzero,
             "dropped, with mask 0": dropped,
         }
         done = "; ".join(f"{int(x.sum()):,} {fate}" for fate, x in fates.items() if x.any())

@@ -67,6 +67,8 @@ def _responses(row: Record) -> Record:
     """OpenAI's Responses API, whose items are messages, reasoning, calls and their output."""
     match row.get("output"):
         case [{"type": _}, *_] as output if "input" in row:
+            if row.get("previous_response_id"):
+                raise ValueError('"previous_response_id" stands for input that the row lacks')
             prompt = row["input"]
             prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             reason = (row.get("incomplete_details") or {}).get("reason")

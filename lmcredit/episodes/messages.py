@@ -122,5 +122,8 @@ def _call(given: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call needs a name and arguments, unlike {reprlib.repr(given)}")
-    named = {"name": function["name"], "arguments": function.get("arguments") or {}}
-    return {"type": "function", "function": named} | ({"id": call["id"]} if call.get("id") else {})
+    if function is call:
+        function = {key: call.get(key) for key in ("name", "arguments")}
+        call = {"id": call["id"]} if call.get("id") else {}
+    arguments = function.get("arguments") or {}
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}

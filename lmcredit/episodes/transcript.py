@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +28,7 @@ class Transcript:
     @property
     def seen(self) -> list[int]:
         """The sequence that the policy has before it now."""
-        start = max(self.contexts, default=0)
+        start = next(reversed(self.contexts), 0)
         return self.contexts.get(start, self.prompt) + self.ids[start:]
 
     def append(self, ids: list[int], chosen: Sequence[bool] | bool) -> None:
@@ -83,13 +84,18 @@ class Transcript:
 
     def longest(self) -> int:
         """The most tokens that the model is shown at once."""
-        starts = {0: self.prompt, **self.contexts}
-        acted = [turn.stop for turn in self.turns]
-        longest = len(self.seen)
-        for (start, context), following in zip(starts.items(), list(starts)[1:], strict=False):
-            end = max((stop for stop in acted if start < stop <= following), default=start)
-            longest = max(longest, len(context) + end - start)
-        return longest
+        shown = [*{0: self.prompt, **self.contexts}.items()]
+        sizes = [len(self.seen)]
+        for (start, context), (following, _) in itertools.pairwise(shown):
+            turns = self.turns_in(range(start, following))
+            sizes.append(len(context) + (turns[-1].stop - start if turns else 0))
+        return max(sizes)
+
+    def turns_in(self, span: range) -> list[range]:
+        ends = (
+            bisect_left(self.turns, at, key=lambda x: x.start) for at in (span.start, span.stop)
+        )
+        return self.turns[slice(*ends)]
 
 
 def as_episodes(rows: Sequence[Transcript], tokenizer: Any, **options: Any) -> Episodes:

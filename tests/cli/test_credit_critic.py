@@ -84,7 +84,7 @@ def test_estimators_follow_their_definitions(credit, saved):
     expected = [sum(0.45**k * x for k, x in enumerate(deltas[t:])) for t in range(3)]
     assert done["advantages"] == close(expected)
     assert cut["returns"] == close([0.45 * e + 0.45 * 0.9 * after, 0.9 * after])
-    assert "1 truncated: 1 had no score, bootstrapped" in credit.summary
+    assert "1 truncated: 1 bootstrapped." in credit.summary
     assert "the saved head" in credit.summary
 
     done, cut = credit(rows, "--estimator", "n-step", "--n", 2)

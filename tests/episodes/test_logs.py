@@ -312,6 +312,7 @@ STEP = PAIR | {"trajectory_id": 1}
         ),
         ([{"messages_and_choices": TWO_TURNS}], "holds no choice"),
         ([{"input": "Q", "output": [{"type": "reasoning", "summary": []}]}], "not hold its text"),
+        ([as_responses("a")[1] | {"previous_response_id": "r"}], "previous_response_id"),
         ([{"instruction": "Add", "input": "2, 2", "output": "4"}], "has no 'prompt'"),
         ([{"messages": [user("Q"), assistant("a", weight=0.5)]}], '"weight" is 0.5'),
         ([{"messages": [user("Q")]}], "the policy wrote nothing"),
