@@ -13,10 +13,11 @@ import torch
 from safetensors.torch import load_model, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import lmcredit as lc
-from benchmarks.truth import FOLDER
+from benchmarks.truth import FOLDER, Truth
 
 TERMS, SLIP = 12, 0.02
 FILLERS = ["so", "then", "now", "next", "makes", "gives"]
@@ -46,6 +47,16 @@ def correct(prompts: list[str], completions: list[str]) -> list[bool]:
     ]
 
 
+def checked_credit(episodes: lc.Episodes) -> Tensor:
+    """`[B, T]` from a check of every sum, which no verifier of answers has: −1 for a wrong step."""
+    width, ids = episodes.mask.shape[1], episodes.token_ids
+    totals = pad(ids, (0, TOKENS - width))[:, 1::2]
+    right = (pad(totals, (1, -1)) + ids.new_tensor(episodes.prompt_ids)[:, :-1]) % 10 == totals
+    credit = torch.zeros(len(ids), TOKENS, device=ids.device)
+    credit[:, 1::2] = right.float() - 1
+    return credit[:, :width]
+
+
 def lessons(count: int) -> Tensor:
     """The teacher's prompts and completions, `[count, 3·TERMS + 1]`."""
     asked, total, written = torch.tensor(prompts(count)), torch.zeros(count).long(), []
@@ -70,13 +81,26 @@ def load(device: str = "cpu", path: Path = FOLDER / "sums.safetensors") -> lc.Ac
     return model.to(device)
 
 
+def true_advantages(model: lc.ActorCritic, count: int, samples: int = 32) -> Truth:
+    """Fresh episodes, valued by plain continuations of every prefix."""
+    episodes = model.sample(prompts(count), TOKENS, 1)
+    rows = list(zip(episodes.prompt_ids, episodes.completion_ids, strict=True))
+    answers = torch.tensor(episodes.prompt_ids)[:, :-1].sum(1, keepdim=True) % 10
+    outcomes = [(episodes.token_ids[:, -1:] == answers).expand(-1, samples)]
+    for t in reversed(range(TOKENS)):
+        tails = model.sample([a + b[:t] for a, b in rows], TOKENS - t, samples, progress=False)
+        outcomes.insert(0, tails.token_ids[:, -1].view(count, samples) == answers)
+    variances, values = torch.var_mean(torch.stack(outcomes, 1).float(), 2)
+    return Truth(episodes, values.diff(), (variances[:, 1:] + variances[:, :-1]) / samples)
+
+
 def _teach(lm: GPT2LMHeadModel, steps: int) -> None:
     optimiser = torch.optim.AdamW(lm.parameters(), betas=(0.9, 0.98), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, steps, cycle_momentum=False)
     for ids in lessons(32 * steps).to(lm.device).split(32):
         logits = lm(ids[:, :-1], attention_mask=torch.ones_like(ids[:, 1:])).logits[:, TERMS:]
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(logits.mT, ids[:, TERMS + 1 :]).backward()
+        cross_entropy(logits.mT, ids[:, TERMS + 1 :]).backward()
         torch.nn.utils.clip_grad_norm_(lm.parameters(), 1.0)
         optimiser.step()
         schedule.step()

@@ -112,7 +112,7 @@ class Critic:
         known = self._last[1] if self._last and self._last[0] is episodes.token_ids else None
         device, self._last = self._reader.model.device, None
         with seeded(None, device):
-            rows = labelled(known or self._reader.rows(episodes), paid, _folds(episodes))
+            rows = _in_folds(episodes, known or self._reader.rows(episodes), paid)
             episodes, rows = _with_actions(episodes.to(device), rows)
             if not rows:
                 return
@@ -140,7 +140,7 @@ class Critic:
             "quality": self.quality._asdict(),
         }
         folds = torch.tensor(list(self._folds.items()), dtype=torch.int64)
-        tensors = self._trainer.average.state_dict() | {"folds": folds}
+        tensors = self._trainer.average.state_dict() | {"folds": folds, "probe": self._probe()}
         with staged(Path(file)) as draft:
             save_file(tensors, draft, {"critic": FORMAT, "settings": json.dumps(settings)})
 
@@ -167,10 +167,12 @@ class Critic:
             judge = PrefixScores(reward, *settings["prefixes"])
         with seeded(0, model.device):
             network = Ensemble(len(tensors["centre"]), judge.stride if judge else 0)
-            folds = dict(tensors.pop("folds").tolist())
+            folds, probe = dict(tensors.pop("folds").tolist()), tensors.pop("probe")
             network.load_state_dict(tensors)
             reader = _reader(model, settings["layers"], judge)
             critic = cls._around(network, reader, settings["on_truncation"], settings["gamma"])
+        if max(reader.layers) > _depth(model) or not critic._recognises(probe):
+            raise ValueError(f"{file} was saved with another model, whose states it reads")
         critic._folds, critic._quality = folds, Quality(**settings["quality"])
         return critic
 
@@ -180,6 +182,17 @@ class Critic:
         critic = cls(trainer.average, reader, on_truncation, gamma)
         critic._trainer = trainer
         return critic
+
+    def _probe(self) -> Tensor:
+        """The model's states on a fixed text. Another model's differ, and rounding's hardly do."""
+        tokenizer, ids = self._reader.model.tokenizer, [1, 0, 1, 1, 0, 0]
+        text = Episodes.from_ids([ids[:2]], [ids[2:]], tokenizer, truncated=True)
+        states = self._reader._replace(judge=None).rows(text)[0].states
+        return states.diff(dim=0).flatten().cpu()
+
+    def _recognises(self, probe: Tensor) -> bool:
+        now = self._probe()
+        return now.shape == probe.shape and bool((now - probe).norm() <= 0.3 * probe.norm())
 
     def _lam(self, epoch: float = math.inf) -> float:
         """Monte Carlo at first, when the values are noise; then about a tenth of a row."""
@@ -262,9 +275,9 @@ def fit_critic(
             judge = None
             if prefix_calls and callable(reward) and _foretells(reward, episodes, paid):
                 judge = PrefixScores(reward, math.ceil(horizon / prefix_calls), prefix_calls)
-            depth = model.lm.config.get_text_config().num_hidden_layers
+            depth = _depth(model)
             reader = _reader(model, sorted({(depth + 1) // 2, depth}), judge)
-            rows = labelled(reader.rows(episodes, progress), paid, _folds(episodes))
+            rows = _in_folds(episodes, reader.rows(episodes, progress), paid)
             episodes, rows = _with_actions(episodes, rows)
             network = Ensemble(rows[0].states.shape[1], judge.stride if judge else 0)
             network.to(model.device).standardise(rows, gamma, horizon)
@@ -275,6 +288,10 @@ def fit_critic(
         order = torch.randperm(len(rows), device="cpu")
         critic._remember(episodes[order], [rows[row] for row in order.tolist()])
     return critic
+
+
+def _depth(model: ActorCritic) -> int:
+    return model.lm.config.get_text_config().num_hidden_layers
 
 
 def _reader(model: ActorCritic, layers: Sequence[int], judge: PrefixScores | None) -> Reader:
@@ -298,7 +315,7 @@ def _some(paid: TokenRewards, rows: Tensor) -> TokenRewards:
 
 
 def _with_actions(episodes: Episodes, rows: list[Row]) -> tuple[Episodes, list[Row]]:
-    kept = [number for number, row in enumerate(rows) if row.mask.any()]
+    kept = torch.stack([row.mask.any() for row in rows]).nonzero()[:, 0].tolist()
     return episodes[kept], [rows[number] for number in kept]
 
 
@@ -315,13 +332,20 @@ def _foretells(reward: Reward, episodes: Episodes, paid: TokenRewards) -> bool:
     return pairs.shape[1] > 4 and bool(pairs.corrcoef()[0, 1].abs() > 2 / pairs.shape[1] ** 0.5)
 
 
-def _folds(episodes: Episodes) -> Tensor:
-    """Where prompts are many, each stays in one fold, and the figures hold for unseen prompts."""
-    numbers: dict[tuple[int, ...], int] = {}
-    units = [numbers.setdefault(tuple(ids), len(numbers)) for ids in episodes.prompt_ids]
-    if len(numbers) < _MANY_PROMPTS:
-        return torch.randperm(len(units), device="cpu") % MEMBERS
-    return (torch.randperm(len(numbers), device="cpu") % MEMBERS)[units]
+def _in_folds(episodes: Episodes, rows: list[Row], paid: TokenRewards) -> list[Row]:
+    """Where prompts are many, each stays in one fold, and the figures hold for unseen prompts.
+
+    Otherwise rows are dealt out. Equal rows that are too unlikely to have been drawn twice are
+    copies, and stay together, or a member would be tested on what it had learnt by heart.
+    """
+    units: list[object] = [tuple(ids) for ids in episodes.prompt_ids]
+    if len(set(units)) < _MANY_PROMPTS:
+        expected = len(rows) * torch.stack([row.logprobs.sum() for row in rows]).exp()
+        pairs = enumerate(zip(_keys(episodes), expected.tolist(), strict=True))
+        units = [key if times < 0.1 else (number,) for number, (key, times) in pairs]
+    numbers = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
+    folds = torch.randperm(len(numbers), device="cpu") % MEMBERS
+    return labelled(rows, paid, folds[[numbers[unit] for unit in units]])
 
 
 def _keys(episodes: Episodes) -> list[int]:

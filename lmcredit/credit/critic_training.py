@@ -94,7 +94,7 @@ class Trainer:
         shared = [row for row in rows if row.fold < 0] or rows
         best, best_epoch = copy.deepcopy(self.average.state_dict()), 0
         least = self._held_out_error(held)
-        passes = math.ceil(_EPOCH_STEPS * _BATCH / len(shared))
+        passes = min(8, math.ceil(_EPOCH_STEPS * _BATCH / len(shared)))
         for epoch in trange(
             1, max_epochs + 1, desc="fitting", leave=False, delay=1, disable=not progress
         ):
