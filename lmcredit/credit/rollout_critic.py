@@ -1,9 +1,10 @@
 """The critic for a file: the saved head, or one fitted on a bounded sample of the file itself."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ from lmcredit.episodes.outcomes import TokenRewards
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators import checks
 from lmcredit.model.actor_critic import ActorCritic
-from lmcredit.model.heads import ValueHead
-from lmcredit.model.storage import HEAD_FILE, save_head
+from lmcredit.model.heads import HEADS, ValueHead
+from lmcredit.model.storage import load_head
 
 _FEWEST_ROWS = 8  # in a sample, however long they are
 
@@ -65,7 +66,7 @@ class FileCritic(NamedTuple):
 
 
 def critic_for(source: Source, settings: CriticSettings) -> FileCritic:
-    model = _load(source, settings)
+    model = _load(source, settings, "saved")
     head = model.value_head
     saved = head if isinstance(head, ValueHead) and head.trained else None
     rows = _sample(source, settings)[: AUDITED_ROWS if saved else None]
@@ -95,14 +96,17 @@ def critic_for(source: Source, settings: CriticSettings) -> FileCritic:
 def fit_and_save(source: Source, settings: CriticSettings, folder: Path) -> str:
     """Write the model with a newly fitted head or, into the model's own folder, only the head."""
     in_place = _is_own_folder(folder, settings.model)
-    with staged(folder / HEAD_FILE if in_place else folder) as draft:
-        model, rows = _load(source, settings), _sample(source, settings)
-        options = {"gamma": settings.gamma, "seed": settings.seed, "progress": sys.stderr.isatty()}
+    with nullcontext(folder) if in_place else staged(folder) as draft:
+        old = load_head(settings.model)  # only its kind matters: it may be another model's
+        model = _load(source, settings, old.kind if old and old.kind in HEADS else "pooled")
+        rows = _sample(source, settings)
+        options: dict[str, Any] = {
+            "gamma": settings.gamma,
+            "seed": settings.seed,
+            "progress": sys.stderr.isatty(),
+        }
         fit = fit_value_head(model, *_lessons(source, rows), **options)
-        if in_place:
-            save_head(model.value_head, draft.parent)
-        else:
-            model.save_pretrained(draft)
+        (model.save_head if in_place else model.save_pretrained)(draft)
     origin = f"fitted on {len(rows):,} episodes, of which {len(fit.held_out):,} held out"
     return f"Critic: {origin}; {fit.quality}."
 
@@ -122,9 +126,11 @@ def _is_own_folder(folder: Path, model: str) -> bool:
     return folder.is_dir() and Path(model).is_dir() and folder.samefile(model)
 
 
-def _load(source: Source, settings: CriticSettings) -> ActorCritic:
+def _load(source: Source, settings: CriticSettings, head: str) -> ActorCritic:
     dtype = getattr(torch, settings.dtype)
-    model = ActorCritic.from_pretrained(settings.model, device=settings.device, dtype=dtype)
+    model = ActorCritic.from_pretrained(
+        settings.model, value_head=head, device=settings.device, dtype=dtype
+    )
     limits = Limits(model.context_length, model.vocabulary_size)
     if any(new < old for new, old in zip(limits, source.limits, strict=True)):
         source.log.require_fit(limits)  # an adapter's folder does not state its base model's

@@ -189,3 +189,21 @@ def test_fit_saves_a_head_that_credit_uses(credit, fits, tmp_path, model_folder)
     assert not fits and "too few rows to judge" in credit.summary
     credit(words(40))
     assert "the saved head; explained variance" in credit.summary
+
+
+def test_a_saved_head_serves_only_its_own_gamma_and_model(credit, fits, tmp_path, tiny_model):
+    rows, out = words(30), credit.out
+    credit.out = folder = tmp_path / "fitted"
+    assert credit.run(rows, ["--gamma", 0.5], "fit") == 0
+    credit.model, credit.out = folder, out
+    assert "fitted with gamma 0.5" in credit.refusal(rows[:1])
+    assert credit(rows[:1], "--gamma", 0.5)
+
+    credit.model = other = tmp_path / "other"
+    tiny_model(initializer_range=0.1).save_pretrained(other)
+    shutil.copy(folder / "value_head.safetensors", other)
+    assert "saved with other weights" in credit.refusal(rows[:1], "--gamma", 0.5)
+    credit.out = other
+    assert credit.run(rows, [], "fit") == 0  # the way out
+    credit.out = out
+    assert credit(rows[:1])
