@@ -15,11 +15,14 @@ import numpy as np
 from lmcredit.credit.smoothing import Array, Normal, Posterior, refit, smooth
 
 # Most tokens matter little and a few matter much: the prior's parts, and their relative variances.
-_WEIGHTS, _SIZES = np.array([0.45, 0.43, 0.12]), np.array([0.25, 1.8, 9.0])
-_UPSETS, _UPSET_SIZE = 0.15, 0.3  # tokens in a row that overturn a decided score, and by how much
-_USUAL_NOISE = 0.6  # the share of m·(1 − m), until forks have shown it
-_POOLING = 6.0  # a position's own forks outweigh the row's noise from this many on
-_PASSES = 8
+_WEIGHTS, _SIZES = np.array([0.45, 0.43, 0.12]), np.array([0.15, 1.0, 4.5])
+_UPSETS, _UPSET_SIZE = 0.3, 0.3  # a last part: tokens in a row that overturn a decided score
+_SLIP = 0.15  # rare alternatives need not be like the rest: they may ruin a text, or save it
+_USUAL_SHARE = 0.6  # of m·(1 − m), until forks have shown it
+_CRITIC_ERROR = 0.02  # the variance of a critic's first value
+_POOLING = 12.0  # a position's own forks outweigh the row's noise from this many on
+_CAUTION = 1.3  # a few forks have a lopsided error, which a normal one must be wider to cover
+_PASSES = 6
 
 
 class Scale(NamedTuple):
@@ -32,7 +35,6 @@ class Hint(NamedTuple):
 
     start: float
     advantages: Array
-    missed: float  # 1 − its advantage R²
 
 
 class Estimate(NamedTuple):
@@ -41,6 +43,7 @@ class Estimate(NamedTuple):
     posterior: Posterior
     errors: Array  # of the advantages
     noise: Array  # the variance that one more fork would have
+    problem: tuple[Array, Normal, Normal, Normal]  # for `smooth`, with a normal prior
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Evidence:
     repeats: int = 1  # how many of them `score` is the mean of
 
     def __post_init__(self) -> None:
+        self.clued = np.zeros(len(self.other))  # a guess at the gaps, in units of the scale
         table = np.zeros((7, len(self.other)))
         self.tried, self.tokens, self.count, self.total, self.squares = table[:5]
         self.scatter, self.freedom = table[5:]  # their ratio is a fork's variance, as drawn
@@ -93,48 +97,63 @@ class Evidence:
         score, divisor = (self.score - scale.low) / scale.width, np.maximum(count, 1)
         seen = score + self.total / divisor / scale.width
         spread = np.maximum(self.squares - self.total**2 / divisor, 0) / unit
+        scatter, chance = self.scatter / unit, self.chance / unit
         other, doubt = self._among_those_kept()
-        ends = Normal(np.array([0, score]), np.array([np.inf, self.chance / self.repeats / unit]))
-        centre, missed = np.zeros(len(other)), 1.0
+        ends = Normal(np.array([0, score]), np.array([np.inf, chance / self.repeats]))
+        centre = self.clued
         if self.hint:
-            centre = np.clip(self.hint.advantages / np.maximum(other, 1e-6) / scale.width, -1, 1)
-            ends.mean[0], ends.variance[0] = (self.hint.start - scale.low) / scale.width, 0.02
-            missed = self.hint.missed
+            ends.mean[0], ends.variance[0] = (
+                (self.hint.start - scale.low) / scale.width,
+                _CRITIC_ERROR,
+            )
+            centre = centre + np.clip(self.hint.advantages / scale.width / (other + 1e-6), -1, 1)
+        foreseen = chance + np.sum((other * centre) ** 2)
 
-        # The advantages' variances add up to the score's, so each takes a share of what is left.
-        left = np.cumsum(other[::-1] ** 2)[::-1] + 0.5
-        sharers = np.sqrt(left * left[0])
-        weights = np.column_stack(
-            [np.tile(_WEIGHTS, (len(other), 1)), np.minimum(_UPSETS / sharers, 0.3)]
-        )
-        support = count + min(3 + count.mean(), 30)
-        level = (count @ seen + score + 0.5) / (count.sum() + 2)
-        values, rivals, site = level, Normal(np.full(len(other), level), 0 * count), None
+        portions, weights = _portions(other)
+        # The forks that a mean rests on. Neighbours say little of what a rare token would lead to.
+        borrowed = min(3 + count.mean(), 30)
+        values = np.full(len(other), (count @ seen + score + 0.5) / (count.sum() + 2))
+        rivals, site = Normal(values, 0 * values), None
         for _ in range(_PASSES):
-            most = _most_variance((count * seen + 3 * rivals.mean) / (count + 3), support)
+            most = _most_variance(
+                (count * seen + 5 * rivals.mean) / (count + 5), count + borrowed * other**2
+            )
             misfit = spread + count * ((seen - rivals.mean) ** 2 + rivals.variance)
-            share = (misfit.sum() + 0.6 * _USUAL_NOISE) / (count @ most + 0.6)
-            drawn = (self.scatter.sum() / unit + share) / (self.freedom @ most + 1)
-            noise = (self.scatter / unit + _POOLING * drawn * most) / (self.freedom + _POOLING)
-            noise = np.maximum(noise, self.chance / unit)
-            earned = max(
-                1 - self.chance / unit / (share * np.mean(most)), 0.1
-            )  # by tokens, not chance
-            usual = share * _most_variance(values, support) / sharers
-            sizes = (
-                earned
-                * missed
-                * np.column_stack([usual[:, None] * _SIZES, np.full(len(other), _UPSET_SIZE)])
-            )
-            site = site or Normal(centre, (sizes * weights).sum(1) / weights.sum(1))
+            share = (misfit.sum() + 0.6 * _USUAL_SHARE) / (count @ most + 0.6)
+            # Strata lower the noise only where several forks were drawn together.
+            stratified = (scatter.sum() + share) / (self.freedom @ most + 1)
+            excess = max(_CAUTION * share - stratified, 0)
+            pooled = most * (stratified + excess / np.sqrt(1 + self.freedom))
+            noise = np.maximum((scatter + _POOLING * pooled) / (self.freedom + _POOLING), chance)
             of_means = noise / divisor + doubt * (seen - values) ** 2
-            posterior = smooth(
-                other, Normal(seen, np.where(count > 0, of_means, np.inf)), site, ends
+            measured = Normal(seen, np.where(count > 0, of_means, np.inf))
+
+            # The gaps explain the score's variance, less what is chance or was guessed already.
+            unexplained = max(1 - foreseen / (share * most.mean()), 0.1 if chance else 0.4)
+            usual = share * (
+                _most_variance(values, count + borrowed) * portions + _SLIP * (1 - other) ** 2
             )
-            site, gaps = refit(site, posterior.gaps, centre, sizes, weights)
+            sizes = unexplained * np.column_stack(
+                [np.outer(usual, _SIZES), 0 * usual + _UPSET_SIZE]
+            )
+            prior = Normal(centre, (sizes * weights).sum(1))
+            posterior = smooth(other, measured, site or prior, ends)
+            site, gaps = refit(site or prior, posterior.gaps, centre, sizes, weights)
             values, rivals = posterior.values.mean[:-1], posterior.others
-        variances = other**2 * np.maximum(gaps.variance, posterior.gaps.variance)
-        return Estimate(posterior, np.sqrt(variances), noise)
+        errors = other * np.sqrt(np.maximum(gaps.variance, posterior.gaps.variance))
+        return Estimate(posterior, errors, noise, (other, measured, prior, ends))
+
+    def equations(self, scale: Scale, features: Array) -> tuple[Array, Array]:
+        """The normal equations for the weights of `features` `[F, T]` in `clued`."""
+        other, measured, prior, ends = self.estimate(scale).problem
+
+        def pull(shift: Array) -> Array:
+            """The gradient of the forks' log-likelihood in the gaps' prior mean."""
+            moved = Normal(prior.mean - self.clued + shift, prior.variance)
+            return (smooth(other, measured, moved, ends).gaps.mean - moved.mean) / moved.variance
+
+        base = pull(0 * other)
+        return features @ np.column_stack([base - pull(x) for x in features]), features @ base
 
     def _among_those_kept(self) -> tuple[Array, Array]:
         """Where forks are left out, values are means over the rest. Gives the chance of another
@@ -161,7 +180,10 @@ class Evidence:
 
         The error is least with n ∝ q·σ/√cost in all. What is known already counts as forks.
         """
-        worth = self.other * np.sqrt(now.noise / costs)
+        reach = (
+            1 + np.append(0, self.other[:-1]) ** 2
+        )  # a value bears on the advantage before it too
+        worth = self.other * np.sqrt(reach * now.noise / costs)
         known = now.noise / now.posterior.others.variance * self.count.any()
         order = np.flatnonzero(worth)
         if not len(order):
@@ -176,7 +198,23 @@ class Evidence:
         return counts
 
 
-def _most_variance(mean: Array | float, support: Array) -> Array:
+def _portions(other: Array) -> tuple[Array, Array]:
+    """Each gap's portion of the score's variance `[T]`, and its weights for the prior's parts.
+
+    The advantages' variances add up to the score's. A gap tends to be wide where the token, or any
+    other in its place, was a surprise.
+    """
+    surprise = -np.log(np.clip(np.minimum(other, 1 - other), np.exp(-6), 1))
+    claims = (1 + 2 * surprise) / 7
+    left = np.cumsum((claims * other**2)[::-1])[::-1] + 0.3
+    rivals = np.sqrt(left * left[0])
+    weights = np.column_stack(
+        [np.tile(_WEIGHTS, (len(other), 1)), np.minimum(_UPSETS / rivals, 0.3)]
+    )
+    return claims / rivals, weights / weights.sum(1, keepdims=True)
+
+
+def _most_variance(mean: Array, support: Array) -> Array:
     """m·(1 − m), with a mean that rests on `support` forks drawn a little towards ½."""
     shrunk = (np.clip(mean, 0, 1) * support + 0.75) / (support + 1.5)
     return shrunk * (1 - shrunk)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lmcredit.credit import clues
 from lmcredit.credit.attribution import Trail
 from lmcredit.credit.evidence import Evidence, Hint, Scale
 from lmcredit.credit.forks import Branch, Forker
@@ -29,6 +30,10 @@ class Study:
         self.forker, self.budget, self.critic, self.progress = forker, budget, critic, progress
         self.low, self.high = math.inf, -math.inf
         self.rows: dict[int, Evidence] = {}
+        self.edited: dict[int, np.ndarray] = {}
+        # A reward that scores cut episodes can be asked about other unfinished text.
+        scores_cuts = forker.on_truncation == "end" and bool(forker.episodes.truncated.any())
+        self.may_edit = scores_cuts and not forker.world
 
     def run(self, rows: range) -> list[tuple[Trail, int]]:
         """Each row's trail, and the tokens sampled for it."""
@@ -46,6 +51,8 @@ class Study:
             forker.play(branches, budgets, self.progress)
             for branch, score in self._record(branches):
                 forks[branch.row, branch.step].append((branch.tokens, score))
+            if branches:
+                self._follow_clues(np.array([score for own in forks.values() for _, score in own]))
         self.progress(sum(budgets.values()))
         if forker.world or (forker.judge and forker.judge.is_random):
             self._repeat_scores()
@@ -64,7 +71,7 @@ class Study:
             for row, score in zip(rows, scores.tolist(), strict=True)
             if not math.isnan(score)
         }
-        self.rows = {}
+        self.rows, self.edited = {}, {}
         if not scored:
             return
         episodes = self.forker.episodes[list(scored)]
@@ -75,11 +82,10 @@ class Study:
         if self.critic:
             values, advantages = (x.to("cpu", torch.float64) for x in self.critic.predict(episodes))
             self._widen(values[episodes.mask].numpy())
-            missed = 1 - min(max(self.critic.quality.advantage_r2, 0), 0.9)
             for row, before, steps, mask in zip(
                 scored, values, advantages, episodes.mask, strict=True
             ):
-                self.rows[row].hint = Hint(float(before[mask][0]), steps[mask].numpy(), missed)
+                self.rows[row].hint = Hint(float(before[mask][0]), steps[mask].numpy())
 
     def _plan(self, row: int, tokens: int, margin: float) -> list[Branch]:
         forker, evidence = self.forker, self.rows[row]
@@ -114,6 +120,23 @@ class Study:
             )
         return zip(ended, scores.tolist(), strict=True)
 
+    def _follow_clues(self, scores: np.ndarray) -> None:
+        """Weigh the clues by how well they foretell all the forks so far, which got `scores`."""
+        judge, seen = self.forker.judge, np.sort(scores[~np.isnan(scores)])
+        if not (self.may_edit and len(seen)) or not judge or judge.is_random:
+            return
+        try:
+            for row, evidence in self.rows.items():
+                if row not in self.edited and clues.are_worth_it(evidence.other, self.budget):
+                    self.edited[row] = clues.edited_scores(self.forker, row)
+        except Exception:  # the reward owes nothing to a text that the model could not have written
+            self.may_edit = False
+            return
+        found = [(self.rows[row], clues.features(own, seen)) for row, own in self.edited.items()]
+        weights = clues.weights(evidence.equations(self._scale, own) for evidence, own in found)
+        for evidence, own in found:
+            evidence.clued = weights @ own
+
     def _repeat_scores(self) -> None:
         """Where the reward is random, a text's own worth is an estimate too."""
         again = [self.forker.original(row) for row in self.rows for _ in range(_REPEATS - 1)]
@@ -142,7 +165,7 @@ class Study:
         if row not in self.rows:
             return Trail(np.full(1, np.nan), np.zeros(1), np.zeros(0), np.zeros(0), np.zeros(0), {})
         low, width = self._scale
-        posterior, errors, _ = self.rows[row].estimate(self._scale)
+        posterior, errors, *_ = self.rows[row].estimate(self._scale)
         values, variances = posterior.values
         sizes = [len(turn.ids) for turn in self.forker.turns[row]]
         turns = np.repeat(np.arange(len(sizes)), sizes)
