@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -65,7 +66,7 @@ class Connection:
             raise ValueError("the URL holds a login or a query; pass a key as api_key")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("the URL must look like http://127.0.0.1:8000/v1")
-        self._key = (api_key or "").strip()
+        self._key = (api_key or os.environ.get("LMCREDIT_API_KEY", "")).strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError("api_key holds a character that cannot be sent in a header")
         self.url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")

@@ -4,6 +4,7 @@ Both listen on the loopback address. The stand-in answers as their source says t
 """
 
 import json
+import re
 import socket
 import subprocess
 import threading
@@ -32,6 +33,15 @@ FILTERS = [{"temperature": 0.7}, {"temperature": 1.5}, {"top_k": 5}, {"top_p": 0
 @pytest.fixture(scope="module")
 def model(tiny_model):
     return tiny_model(value_head=None)
+
+
+def mostly_low(completion_ids, **_):
+    return [float(sum(token < 130 for token in ids) > 1) for ids in completion_ids]
+
+
+def explain(model, episodes, budget):
+    limits = {"max_new_tokens": 3, "on_truncation": "end", "budget": budget}
+    return lc.explain(model, episodes, mostly_low, seed=0, **limits)
 
 
 def free_port():
@@ -240,6 +250,26 @@ def test_a_failed_run_keeps_its_rows_and_resumes(imitate, model, tmp_path):
         lc.Server(fake.url, model.tokenizer, journal=journal)
 
 
+def test_explain_resumes(imitate, model, tmp_path):
+    fake = imitate()
+    server = lc.Server(fake.url, model.tokenizer)
+    episodes = server.sample("a", 3, 2, seed=0)
+    fake.requests.clear()
+    whole, needed = explain(server, episodes, budget=80), len(fake.requests)
+
+    server = lc.Server(
+        fake.url, model.tokenizer, journal=tmp_path / "run", patience=0, concurrency=1
+    )
+    statuses = iter([200] * (needed - 10))
+    fake.status = lambda: next(statuses, 503)
+    with pytest.raises(ConnectionError):
+        explain(server, episodes, budget=80)
+    fake.status = lambda: 200
+    fake.requests.clear()
+    assert explain(server, episodes, budget=80).advantages.equal(whole.advantages)
+    assert len(fake.requests) in (10, 11)  # a fork is two requests, and is kept only whole
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -259,9 +289,12 @@ def test_a_key_goes_to_the_server_and_nowhere_else(imitate, model, tmp_path, mon
     fake, journal = imitate(), tmp_path / "run.jsonl"
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-another-service")
     lc.Server(fake.url, model.tokenizer)
-    server = lc.Server(fake.url, model.tokenizer, api_key=KEY + "\n", journal=journal, patience=0)
+    monkeypatch.setenv("LMCREDIT_API_KEY", KEY + "\n")
+    server = lc.Server(fake.url, model.tokenizer, journal=journal, patience=0)
     assert fake.keys == {"Bearer none", f"Bearer {KEY}"}
-    shown = [repr(server), repr(server.sample("a", seed=0)), journal.read_text()]
+    credit = explain(server, server.sample("a", 3, 1, seed=0), budget=30)
+    credit.page().save(tmp_path / "page.html")
+    shown = [repr(server), repr(credit), *(path.read_text("utf-8") for path in tmp_path.iterdir())]
     for status, kind in [(401, PermissionError), (400, ValueError), (500, ConnectionError)]:
         fake.status = lambda status=status: status
         with pytest.raises(kind, match=r"not for Bearer \[api_key\]") as failure:
@@ -361,6 +394,28 @@ def test_llama_stops_where_the_local_model_would(served):
     assert not episodes.truncated.all()
     for ids, cut in zip(episodes.completion_ids, episodes.truncated, strict=True):
         assert not ends & set(ids[:-1]) and cut == (ids[-1] not in ends)
+
+
+@pytest.mark.integration
+def test_explain_through_llama_agrees_with_the_local_model(served, model):
+    episodes = served.sample(PROMPTS, 3, 3, temperature=0.8, seed=0)
+    remote, local = explain(served, episodes, budget=500), explain(model, episodes, budget=20_000)
+    gaps = (remote.advantages - local.advantages).abs()[episodes.mask]
+    errors = remote.errors.hypot(local.errors)[episodes.mask]
+    assert errors.max() < 0.12 and local.advantages.abs().max() > 0.3  # so agreeing says something
+    assert (gaps < 4 * errors + 1e-3).all() and (gaps < 2 * errors + 1e-3).float().mean() > 0.7
+
+
+@pytest.mark.integration
+def test_the_docs_example_runs(llama, model, request, tmp_path, monkeypatch):
+    page = (request.config.rootpath / "docs/servers.md").read_text("utf-8")
+    code = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]
+    model.tokenizer.save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LMCREDIT_API_KEY", KEY)
+    with llama(free_port()) as (url, _):
+        exec(code.replace("http://127.0.0.1:8000", url), names := {})
+    assert names["credit"].sampled_tokens.min() > 100
 
 
 @pytest.mark.integration

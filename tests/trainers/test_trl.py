@@ -246,3 +246,29 @@ def test_a_row_stopped_by_the_limit_on_tool_calls_is_truncated(train, tiny_model
     assert seen[0].truncated.tolist() == [True, False, False, False]
     assert [len(row.completion) for row in seen[0].messages] == [3, 3, 1, 1]
     assert seen[0].messages[0].prompt == chat
+
+
+@pytest.mark.parametrize("settings", [{}, {"bf16": True, "gradient_checkpointing": True}], ids=str)
+def test_a_fitted_critic_feeds_the_trainer_and_follows_its_rewards(train, tiny_model, settings):
+    model, values = tiny_model(value_head=None), []
+    model.lm.generation_config.eos_token_id = STOPS
+    before = model.sample("a", 12, 48, seed=0)
+    critic = lc.fit_critic(
+        model, before, length_reward, on_truncation="end", prefix_calls=0, seed=0
+    )
+
+    def raised(completion_ids, **_):
+        return [score + 3 for score in length_reward(completion_ids)]
+
+    def from_critic(batch):
+        episodes = critic.evaluate(batch.episodes)
+        paid = lc.token_rewards(episodes, batch.scores, on_truncation="end")
+        critic.update(episodes, paid)
+        assert model.lm.training and all(p.grad is None for p in model.lm.parameters())
+        values.append(float(episodes.values[:, 0].mean()))
+        return lc.gae(paid.rewards, episodes.values, paid.mask, lam=0.9, **paid.ending).advantages
+
+    _, steps = train(from_critic, raised, model=model, max_steps=6, **settings)
+    assert values[0] < 2 and values[-1] > values[0] + 0.5
+    advantages, mask = steps[3][0]["advantages"], steps[3][0]["completion_mask"].bool()
+    assert len(advantages[mask].unique()) > len(mask)
