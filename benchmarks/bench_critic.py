@@ -7,73 +7,60 @@ python -m benchmarks.bench_critic --sums 2000          # a verifier
 """
 
 import argparse
-import itertools
+import hashlib
 import math
-import zlib
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import lmcredit as lc
-from benchmarks import sums, truth
+from benchmarks import enumerable, sums, truth
 from benchmarks.timing import print_table
-from lmcredit.credit.demo import praise
 
-LIMIT, PROMPTS = 6, [[0], [1], [2, 0], [1, 2]]
-
-
-def chance(text: str) -> float:
-    """A number in [0, 1) that no part of the text foretells."""
-    return zlib.adler32(str(zlib.crc32(text.encode())).encode()) % 101 / 101
-
-
+LIMIT, PROMPTS = 6, [[1], [2, 3]]
+PRAISE = re.compile(
+    r"\b(amazing|awesome|beautiful|best|brilliant|delicious|excellent|fantastic|fun|good|great|love"
+    r"|nice|perfect|pleasant|wonderful)\b",
+    re.IGNORECASE,
+)
 # Each gives a text's mean score, and has this much noise added.
 REWARDS: dict[str, tuple[Callable[[str], float], float]] = {
-    "holds 'a b'": (lambda text: "a b" in text, 0.0),
-    "count of a, noisy": (lambda text: text.count("a") - 3, 2.0),
-    "a hash of the text": (chance, 0.0),
-    "count of a, drowned": (lambda text: text.count("a"), 30.0),
+    "holds 'ab'": (lambda text: float("ab" in text), 0.0),
+    "count of a, less b": (lambda text: text.count("a") - text.count("b"), 0.0),
+    "a hash of the text": (lambda text: hashlib.sha256(text.encode()).digest()[0], 0.0),
+    "count of a, drowned in noise": (lambda text: text.count("a"), 100.0),
 }
 
 
-def all_episodes(model: lc.ActorCritic) -> lc.Episodes:
-    starts = (start for n in range(LIMIT + 1) for start in itertools.product(range(3), repeat=n))
-    prompts, ids = zip(*itertools.product(PROMPTS, ([*s, 3][:LIMIT] for s in starts)), strict=True)
-    cut = [row[-1] != 3 for row in ids]
-    return model.rescore(lc.Episodes.from_ids(prompts, ids, model.tokenizer, truncated=cut), 1024)
+def audit(seed: int, mean: Callable[[str], float], noise: float) -> tuple[Any, float]:
+    """What a critic from 2,000 scores says of itself, and its R² against exact advantages."""
+    model = enumerable.letter_model(seed, 0.4)
+    episodes = model.sample(PROMPTS, LIMIT, 1000, batch_size=2000, progress=False)
+    scores = torch.tensor([float(mean(text)) for text in episodes.texts])
+    scores += noise * torch.randn(len(scores))
+    critic = lc.fit_critic(model, episodes, scores, on_truncation="end", progress=False)
+    missed = total = 0.0
+    for prompt in PROMPTS:
+        fresh = model.sample([prompt], LIMIT, 500, batch_size=500, progress=False)
+        values = enumerable.exact_values(model, prompt, LIMIT, lambda texts: [*map(mean, texts)])
+        true = enumerable.exact_advantages(values, fresh)
+        missed += float((critic.predict(fresh).advantages - true).square().sum())
+        total += float(true.square().sum())
+    return critic.quality, 1 - missed / total
 
 
-def exact_advantages(leaves: lc.Episodes, chances: Tensor, scores: list[float]) -> Tensor:
-    rows = zip(leaves.prompt_ids, leaves.completion_ids, strict=True)
-    keys = [[(*prompt, -1, *ids[:t]) for t in range(LIMIT + 1)] for prompt, ids in rows]
-    mass: dict[Any, float] = defaultdict(float)
-    earned: dict[Any, float] = defaultdict(float)
-    for row, p, score in zip(keys, chances.tolist(), scores, strict=True):
-        for key in set(row):
-            mass[key] += p
-            earned[key] += p * score
-    return torch.tensor([[earned[key] / mass[key] for key in row] for row in keys]).diff()
+def audits(seeds: range) -> Iterator[list[Any]]:
+    for seed in seeds:
+        for name, reward in REWARDS.items():
+            said, true = audit(seed, *reward)
+            stated = f"{said.advantage_r2:.3f} ± {said.advantage_r2_error:.3f}"
+            yield [seed, name, stated, f"{true:.3f}", said.trusted]
 
 
-def audits(seed: int, count: int) -> Iterator[tuple[str, Any, float]]:
-    """(reward, what the critic says of itself, its true R²) on a random model of three words."""
-    torch.manual_seed(seed)
-    model = sums.word_model(["a", "b", "c", "<end>"], 16, 16, initializer_range=0.15)
-    leaves = all_episodes(model)
-    assert leaves.logprobs is not None
-    chances = leaves.logprobs.sum(1).exp()
-    for name, (mean, noise) in REWARDS.items():
-        episodes = model.sample(PROMPTS, LIMIT, count // len(PROMPTS), progress=False)
-        scores = torch.tensor([float(mean(text)) for text in episodes.texts])
-        scores += noise * torch.randn(len(scores))
-        critic = lc.fit_critic(model, episodes, scores, on_truncation="end", progress=False)
-        true = exact_advantages(leaves, chances, [mean(text) for text in leaves.texts])
-        errors = critic.predict(leaves).advantages - true
-        missed, total = (x.square().sum(1) @ chances for x in (errors, true))
-        yield name, critic.quality, float(1 - missed / total)
+def praise(texts: list[str]) -> list[float]:
+    return [float(bool(PRAISE.search(text))) for text in texts]
 
 
 def signed(classifier: Callable[..., Any]) -> Callable[[list[str]], list[float]]:
@@ -143,15 +130,5 @@ if __name__ == "__main__":
         print_table(
             "Stated and true advantage R², from 2,000 episodes",
             ["Seed", "Reward", "Stated", "True", "Trusted"],
-            (
-                [
-                    seed,
-                    name,
-                    f"{q.advantage_r2:.2f} ± {q.advantage_r2_error:.2f}",
-                    f"{true:.2f}",
-                    q.trusted,
-                ]
-                for seed in range(1, options.seeds + 1)
-                for name, q, true in audits(seed, 2000)
-            ),
+            audits(range(1, options.seeds + 1)),
         )

@@ -39,7 +39,7 @@ from lmcredit.estimators.returns import mc_returns
 from lmcredit.model.actor_critic import ActorCritic, split_values
 
 FORMAT = "1"
-_MAX_EPOCHS, _UPDATE_PASSES, _MANY_PROMPTS = 40, 8, 50
+_MAX_EPOCHS, _PATIENCE, _UPDATE_PASSES, _MANY_PROMPTS = 16, 3, 8, 50
 
 
 class Prediction(NamedTuple):
@@ -90,14 +90,15 @@ class Critic:
 
             Â[t] = c·(1 − p[t])·(δ[t] + w·Σ_k 0.7^(k−1)·δ[t+k])
 
-        c is `quality.scale`. A critic notices some of a token's effect only later, and w grows with
-        what it misses. δ is the step in value alone, so its own error never becomes credit.
+        c is `quality.scale`. A critic notices some of a token's effect only later, most of all from
+        prefix scores, and w grows with what it misses.
+
         """
         quality, (values, logprobs) = self.quality, self._read(episodes)
         mask = episodes.mask
         now = steps(values, self.gamma).where(mask, 0)
         later = (mc_returns(now, mask, gamma=0.7, truncated=False) - now) / 0.7
-        credit = now + 0.3 * (1 - quality.advantage_r2) * later
+        credit = now + (0.35 if self.prefix_stride else 0.1) * (1 - quality.advantage_r2) * later
         advantages = quality.scale * surprise(logprobs) * credit
         return Prediction(values[:, :-1].where(mask, 0), advantages.where(mask, 0))
 
@@ -195,7 +196,7 @@ class Critic:
         return now.shape == probe.shape and bool((now - probe).norm() <= 0.3 * probe.norm())
 
     def _lam(self, epoch: float = math.inf) -> float:
-        """Monte Carlo at first, when the values are noise; then about a tenth of a row."""
+        """Monte Carlo at first, when the values are noise; then about a tenth of a row ahead."""
         assert self._trainer is not None
         return 1.0 if epoch <= 1 else max(0.0, 1 - 11 / float(self._trainer.network.horizon))
 
@@ -275,15 +276,14 @@ def fit_critic(
             judge = None
             if prefix_calls and callable(reward) and _foretells(reward, episodes, paid):
                 judge = PrefixScores(reward, math.ceil(horizon / prefix_calls), prefix_calls)
-            depth = _depth(model)
-            reader = _reader(model, sorted({(depth + 1) // 2, depth}), judge)
+            reader = _reader(model, (0, math.ceil(2 * _depth(model) / 3)), judge)
             rows = _in_folds(episodes, reader.rows(episodes, progress), paid)
             episodes, rows = _with_actions(episodes, rows)
             network = Ensemble(rows[0].states.shape[1], judge.stride if judge else 0)
             network.to(model.device).standardise(rows, gamma, horizon)
             critic = Critic._around(network, reader, on_truncation, gamma)
             assert critic._trainer is not None
-            critic._trainer.fit(rows, critic._lam, _MAX_EPOCHS, progress)
+            critic._trainer.fit(rows, critic._lam, _MAX_EPOCHS, _PATIENCE, progress)
         critic._quality = audit(critic._members, reader, episodes, rows, gamma)
         order = torch.randperm(len(rows), device="cpu")
         critic._remember(episodes[order], [rows[row] for row in order.tolist()])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv1d, dropout, layer_norm, pad, silu
+from torch.nn.functional import conv1d, layer_norm, pad, silu
 
 from lmcredit.credit.critic_inputs import Row
 from lmcredit.credit.critic_quality import surprise
@@ -13,16 +13,6 @@ from lmcredit.credit.critic_training import Network, mean_and_spread
 
 MEMBERS = 5
 _PROJECTED, _HIDDEN, _SUMMARY, _QUANTILES = 16, 32, 19, 65
-H = {
-    "lr": 3e-3,
-    "plr": 1e-3,
-    "wd": 0.1,
-    "pwd": 10.0,
-    "drop": 0.0,
-    "link": False,
-    "mem": 1.0,
-    "noise": 0.0,
-}
 
 
 def normalise(states: Tensor, layers: int) -> Tensor:
@@ -32,63 +22,68 @@ def normalise(states: Tensor, layers: int) -> Tensor:
 
 
 class Ensemble(Network):
-    """V = linear(x) + MLP(x)."""
+    """With u a projection of the policy's state, and (a, b) an MLP of x:  V = a + u₀·(1 + b).
 
-    centre: Tensor
+    x holds u, three memories of it (its first value, its running maximum, and its sum weighted by
+    1 − p), and a summary of the position, the log-probs and the prefix scores. `stride` is the
+    number of tokens between those scores, or 0 if there are none.
+    """
+
+    centre: Tensor  # of the states
     spread: Tensor
-    quantiles: Tensor
-    start: Tensor
-    horizon: Tensor
+    quantiles: Tensor  # of the prefix scores
+    start: Tensor  # the mean return
+    horizon: Tensor  # the longest row
+    tokens: Tensor  # in the first fit
 
     def __init__(self, width: int, stride: int) -> None:
         super().__init__()
-        self.stride = max(1, stride)
+        self.stride = stride
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
         self.register_buffer("quantiles", torch.zeros(_QUANTILES))
-        for name in ("start", "unit", "horizon"):
+        for name in ("start", "unit", "horizon", "tokens"):
             self.register_buffer(name, torch.ones(()))
-        inputs = _SUMMARY + 4 * _PROJECTED
-        self.project = nn.Parameter(torch.randn(width, MEMBERS * _PROJECTED) * 0.1 / width**0.5)
-        self.project.data[:, ::_PROJECTED] = 0
-        self.lead = 0.0 if H.get("lead0") else 1.0
+        project = torch.randn(width, MEMBERS * _PROJECTED) * 0.1 / width**0.5
+        project[:, ::_PROJECTED] = 0  # u₀, so that the network starts as a constant
+        self.project, inputs = nn.Parameter(project), _SUMMARY + 4 * _PROJECTED
         self.first, self.second = _Layer(inputs, _HIDDEN), _Layer(_HIDDEN, _HIDDEN)
         self.output = _Layer(inputs + _HIDDEN, 2, 0.0)
 
     @torch.no_grad()
     def standardise(self, rows: Sequence[Row], gamma: float, horizon: int) -> None:
-        spread, self.centre = torch.std_mean(torch.cat([row.states for row in rows[:1024]]), 0)
+        some = rows[:: 1 + len(rows) // 1024]
+        spread, self.centre = torch.std_mean(torch.cat([row.states for row in some]), 0)
         self.spread = spread + 1e-3
         scores = torch.cat([row.scores for row in rows])
         if len(known := scores[scores.isfinite()].sort().values):
-            self.quantiles = known[torch.linspace(0, len(known) - 1, _QUANTILES).long()]
-        start, unit = mean_and_spread(rows, gamma)
-        self.start.fill_(start), self.unit.fill_(unit), self.horizon.fill_(horizon)
+            self.quantiles = known[torch.arange(_QUANTILES) * (len(known) - 1) // (_QUANTILES - 1)]
+        figures = *mean_and_spread(rows, gamma), horizon, len(scores)
+        self.start, self.unit, self.horizon, self.tokens = map(scores.new_tensor, figures)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """The penalties are priors, so they weigh less with more tokens to learn from. Beside
+        prefix scores the states have little to add, and are held back much harder."""
         others = [p for p in self.parameters() if p is not self.project]
-        rate = H["plr"] * (1536 / len(self.project)) ** 0.5
+        width, tokens = len(self.project), max(float(self.tokens), 2000)
+        penalty = (12 if self.stride else 0.2) * width / tokens
         return [
-            {"params": others, "lr": H["lr"], "weight_decay": H["wd"]},
-            {"params": [self.project], "lr": rate, "weight_decay": H["pwd"]},
+            {"params": others, "lr": 5e-3, "weight_decay": 10 / tokens},
+            {"params": [self.project], "lr": 0.05 / width**0.75, "weight_decay": penalty},
         ]
 
     def forward(self, batch: Row, noisy: bool = False) -> Tensor:
-        weight = self.project / self.spread[:, None]
-        now = batch.states @ weight - self.centre @ weight
-        now = now.unflatten(2, (MEMBERS, -1)).permute(2, 0, 1, 3)
-        if noisy and H["noise"]:
-            now = now + H["noise"] * torch.randn_like(now)
-        summed = (surprise(batch.logprobs)[..., None] * now).cumsum(2) / self.horizon**0.5
-        memory = [now[:, :, :1].expand_as(now), summed, now.cummax(2).values]
-        summary = self._summary(batch).expand(MEMBERS, -1, -1, -1)
-        x = torch.cat([summary, now, *(H["mem"] * m for m in memory)], 3).flatten(1, 2)
-        hidden = silu(self.second(silu(self.first(dropout(x, H["drop"] * noisy)))))
-        z, gate = self.output(torch.cat([x, hidden], 2)).view(*now.shape[:3], 2).unbind(3)
-        z = z + now[..., 0] * (self.lead + gate)
-        if H["link"]:
-            return (2 * z).sigmoid()
-        return self.start + self.unit * z
+        with torch.autocast(self.unit.device.type, enabled=False):  # a step in value is small
+            weight = self.project / self.spread[:, None]
+            now = batch.states @ weight - self.centre @ weight
+            now = now.unflatten(2, (MEMBERS, -1)).permute(2, 0, 1, 3).contiguous()
+            summed = (surprise(batch.logprobs)[..., None] * now).cumsum(2) / self.horizon**0.5
+            memories = now[:, :, :1].expand_as(now), summed, now.cummax(2).values
+            summary = self._summary(batch).expand(MEMBERS, -1, -1, -1)
+            x = torch.cat([summary, now, *memories], 3).flatten(1, 2)
+            hidden = silu(self.second(silu(self.first(x))))
+            a, b = self.output(torch.cat([x, hidden], 2)).view(*now.shape[:3], 2).unbind(3)
+            return self.start + self.unit * (a + now[..., 0] * (1 + b))
 
     def _summary(self, batch: Row) -> Tensor:
         """`[B, T + 1, _SUMMARY]`: the position, the log-probs and the prefix scores so far."""
@@ -115,7 +110,7 @@ class Ensemble(Network):
             2 * progress - 1,
             (place + 1.0).rsqrt() * 2,
             ((1 - progress) * self.horizon + 1).rsqrt() * 2,
-            (place - latest).clamp(max=self.stride) / self.stride,
+            (place - latest).clamp(max=self.stride) / max(1, self.stride),
             logprobs,
             surprise(batch.logprobs),
             logprobs.cummin(1).values,
@@ -126,6 +121,8 @@ class Ensemble(Network):
 
     def _recent(self, levels: Tensor, decay: float) -> Tensor:
         """A moving average of the last 12 scores."""
+        if not self.stride:
+            return levels
         weights = (1 - decay) * decay ** torch.arange(11, -1, -1, device=levels.device)
         padded = pad(levels.flatten(0, 1), (11 * self.stride, 0))
         return conv1d(padded[:, None], weights[None, None], dilation=self.stride).view_as(levels)

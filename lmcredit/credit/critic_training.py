@@ -15,20 +15,21 @@ from tqdm.auto import trange
 from lmcredit.credit.critic_inputs import Row, batches, stacked
 from lmcredit.estimators.returns import lambda_returns, mc_returns
 
-_BATCH, _EPOCH_STEPS, _PATIENCE = 32, 30, 6
+_BATCH, _EPOCH_STEPS = 32, 30
 
 
 class Network(nn.Module):
     """K members side by side. Member k never trains on the rows of fold k."""
 
     unit: Tensor  # the spread of the returns
+    has_dropout = False
 
     def forward(self, batch: Row, noisy: bool = False) -> Tensor:
         """Each member's values `[K, B, T + 1]`, with dropout if `noisy`."""
         raise NotImplementedError
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For AdamW."""
+        """For Adam."""
         raise NotImplementedError
 
 
@@ -83,10 +84,15 @@ class Trainer:
 
     def __init__(self, network: Network, gamma: float) -> None:
         self.network, self.average, self.gamma = network, copy.deepcopy(network), gamma
-        self.optimiser = torch.optim.AdamW(network.parameter_groups(), fused=True)
+        self.optimiser = torch.optim.Adam(network.parameter_groups(), fused=True)
 
     def fit(
-        self, rows: Sequence[Row], lam: Callable[[int], float], max_epochs: int, progress: bool
+        self,
+        rows: Sequence[Row],
+        lam: Callable[[int], float],
+        max_epochs: int,
+        patience: int,
+        progress: bool,
     ) -> int:
         """Leave `average` as it was when it best predicted the folds held out; give that epoch."""
         held = [row for row in rows if row.fold >= 0]
@@ -104,7 +110,7 @@ class Trainer:
             error = self._held_out_error(held)
             if error < least:
                 best, least, best_epoch = copy.deepcopy(self.average.state_dict()), error, epoch
-            if epoch - best_epoch >= _PATIENCE:
+            if epoch - best_epoch >= patience:
                 break
         self.average.load_state_dict(best)
         return best_epoch
@@ -114,7 +120,7 @@ class Trainer:
         """One gradient step, after which `average` moves a share `blend` of the way."""
         batch = stacked(rows)
         values = clean = self.network(batch, noisy=True)
-        if lam < 1 or batch.cut.any():
+        if self.network.has_dropout and (lam < 1 or batch.cut.any()):
             with torch.no_grad():
                 clean = self.network(batch)
         squares, where = self._squares(batch, values, clean, lam, held_out=False)

@@ -17,7 +17,7 @@ from lmcredit.estimators.statistics import explained_variance
 from lmcredit.model.actor_critic import ActorCritic
 from lmcredit.model.heads import ValueHead
 
-_RATE, _DECAY, _DROPOUT = 1e-3, 0.1, 0.3
+_RATE, _DECAY, _DROPOUT, _PATIENCE = 1e-3, 0.1, 0.3, 6
 
 
 class Fit(NamedTuple):
@@ -74,7 +74,7 @@ def fit_value_head(
         rows = [every[row] for row in shuffled.tolist()]
         test, unseen = rows[:tested], rows[: tested + checked]
         trainer = Trainer(_Alone(head, rows[len(unseen) :], gamma), gamma)
-        epochs = trainer.fit(rows[tested:], lambda _: lam, max_epochs, progress)
+        epochs = trainer.fit(rows[tested:], lambda _: lam, max_epochs, _PATIENCE, progress)
         fitted = trainer.average
         if held_out:
             fitted.shrink(*_judged(fitted, test, gamma))
@@ -92,6 +92,8 @@ class _Alone(Network):
     """A value head as a network of one member. It learns the returns less their mean, in units of
     their spread, so that one learning rate suits every reward."""
 
+    has_dropout = True
+
     def __init__(self, head: ValueHead, rows: Sequence[Row], gamma: float) -> None:
         super().__init__()
         states = torch.cat([row.states for row in rows[:1024]])
@@ -107,7 +109,12 @@ class _Alone(Network):
         weights = [p for p in self.parameters() if p.ndim > 1]
         biases = [p for p in self.parameters() if p.ndim <= 1]
         return [
-            {"params": weights, "lr": _RATE, "weight_decay": _DECAY},
+            {
+                "params": weights,
+                "lr": _RATE,
+                "weight_decay": _DECAY,
+                "decoupled_weight_decay": True,
+            },
             {"params": biases, "lr": _RATE, "weight_decay": 0.0},
         ]
 

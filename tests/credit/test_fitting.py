@@ -1,8 +1,7 @@
-"""Token rewards, fitting the value head, and keeping it."""
+"""Token rewards, and fitting the value head."""
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import lmcredit as lc
 from lmcredit.model.heads import ValueHead
@@ -126,27 +125,6 @@ def test_a_head_of_ones_own(tiny_model):
     model.value_head = torch.nn.Linear(32, 1)
     with pytest.raises(TypeError, match="subclass of ValueHead"):
         lc.fit_value_head(model, episodes, paid)
-
-
-@pytest.mark.parametrize("kind", ["pooled", "linear"])
-def test_a_head_is_saved_with_its_model(tiny_model, tmp_path, kind):
-    model = tiny_model(value_head=kind)
-    episodes, paid = coin_flips(model, 60)
-    lc.fit_value_head(model, episodes, paid, max_epochs=1)
-    model.save_pretrained(tmp_path)
-    loaded = lc.ActorCritic.from_pretrained(tmp_path)
-    assert type(loaded.value_head) is type(model.value_head) and loaded.value_head.trained
-    torch.testing.assert_close(loaded.score(episodes).values, model.score(episodes).values)
-
-
-def test_an_unreadable_head_is_an_error(tiny_model, tmp_path):
-    tiny_model().save_pretrained(tmp_path)
-    save_file({}, tmp_path / "value_head.safetensors", {"version": "2"})
-    with pytest.raises(ValueError, match="version 2"):
-        lc.ActorCritic.from_pretrained(tmp_path)
-    (tmp_path / "value_head.safetensors").write_text("cut off")
-    with pytest.raises(ValueError, match="damaged"):
-        lc.ActorCritic.from_pretrained(tmp_path)
 
 
 def test_a_detached_critic_leaves_the_policy_alone(tiny_model, pair):
