@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lmcredit.credit.attribution import Credit, Trail
+from lmcredit.credit.critic import Critic
 from lmcredit.credit.forks import Forker, World
 from lmcredit.credit.study import Study
 from lmcredit.episodes.record import Episodes
@@ -29,7 +30,7 @@ def explain(
     on_truncation: str,
     budget: int = 2000,
     stop_token_ids: Iterable[int] | None = None,
-    critic: Any = None,
+    critic: Critic | None = None,
     seed: int | None = None,
     environment: Callable[..., Any] | None = None,
     max_turns: int | None = None,

@@ -54,7 +54,7 @@ class Judge:
 
     def _call(self, episodes: Episodes) -> Tensor:
         try:
-            return call_reward(self.reward, episodes).to("cpu", torch.float64)
+            return call_reward(self.reward, episodes, dtype=torch.float64).cpu()
         except Exception as error:
             error.add_note(
                 f"This came from the reward, given {len(episodes)} texts such as"

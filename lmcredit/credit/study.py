@@ -12,6 +12,7 @@ import torch
 
 from lmcredit.credit import clues
 from lmcredit.credit.attribution import Trail
+from lmcredit.credit.critic import Critic
 from lmcredit.credit.evidence import Evidence, Hint, Scale
 from lmcredit.credit.forks import Branch, Forker
 from lmcredit.credit.page.content import Alternative
@@ -25,7 +26,7 @@ class Study:
     """Explains a few rows at a time. Later forks go where earlier ones found a change."""
 
     def __init__(
-        self, forker: Forker, budget: int, critic: Any, progress: Callable[[int], object]
+        self, forker: Forker, budget: int, critic: Critic | None, progress: Callable[[int], object]
     ) -> None:
         self.forker, self.budget, self.critic, self.progress = forker, budget, critic, progress
         self.low, self.high = math.inf, -math.inf

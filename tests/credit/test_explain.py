@@ -165,6 +165,45 @@ def test_sums_have_errors_of_their_own(model, episodes, exact):
     assert sums.texts[0][0] == episodes.texts[0][:3]
 
 
+def test_a_trusted_critic_explains_without_sampling_and_another_is_not_shown(
+    model, episodes, exact
+):
+    lessons = model.sample([[1]], DEPTH, 600, seed=5)
+    options = END | {"budget": 0}
+    good = lc.fit_critic(model, lessons, points, on_truncation="end", seed=0)
+    credit = lc.explain(model, episodes, points, critic=good, **options)
+    assert not credit.sampled_tokens.any()
+    assert (credit.advantages - exact).square().sum() < 0.5 * exact.square().sum()
+    assert torch.allclose(credit.advantages.sum(1), credit.scores - credit.values[:, 0], atol=1e-5)
+
+    noise = torch.randn(40, generator=torch.Generator().manual_seed(0))
+    useless = lc.fit_critic(model, lessons[:40], noise, on_truncation="end", seed=0)
+    credit = lc.explain(model, episodes, points, critic=useless, **options)
+    assert not credit.stands_out.any() and "It was not used" in credit.page().html
+
+
+def test_clues_find_a_word_in_free_prose_and_are_dropped_if_refused(tiny_model):
+    model = tiny_model(value_head=None, initializer_range=0.02)
+    episodes = model.sample([[5]], 8, 12, seed=0)
+    options = END | {"max_new_tokens": 8, "budget": 100}
+
+    def letters(texts):
+        return [sum(c.isascii() and c.isalpha() for c in text) for text in texts]
+
+    def whole_only(completions, completion_ids):
+        assert all(len(ids) == 8 or ids[-1] == 0 for ids in completion_ids)
+        return letters(completions)
+
+    # The model is near uniform, and 52 of its 258 tokens are letters.
+    pieces = model.tokenizer.batch_decode(episodes.token_ids.view(-1, 1), skip_special_tokens=True)
+    exact = torch.tensor(letters(pieces)).view(-1, 8) - 0.2
+    clued, plain = (
+        (lc.explain(model, episodes, reward, **options).advantages - exact)[episodes.mask].norm()
+        for reward in (letters, whole_only)
+    )
+    assert clued < 0.8 * plain
+
+
 def test_sentences_and_lines(tiny_model):
     model = tiny_model(value_head=None)
     ids = model.tokenizer("It is 3.5. So\n\nno!")["input_ids"]
