@@ -15,7 +15,7 @@ import numpy as np
 from lmcredit.credit.smoothing import Array, Normal, Posterior, refit, smooth
 
 # Most tokens matter little and a few matter much: the prior's parts, and their relative variances.
-_WEIGHTS, _SIZES = np.array([0.45, 0.43, 0.12]), np.array([0.15, 1.0, 4.5])
+_WEIGHTS, _SIZES = np.array([0.45, 0.43, 0.12]), np.array([0.3, 1.4, 5.0])
 _UPSETS, _UPSET_SIZE = 0.3, 0.3  # a last part: tokens in a row that overturn a decided score
 _SLIP = 0.15  # rare alternatives need not be like the rest: they may ruin a text, or save it
 _USUAL_SHARE = 0.6  # of m·(1 − m), until forks have shown it
