@@ -54,5 +54,5 @@ def run(arguments: argparse.Namespace) -> int:
     credit = lc.explain(
         model, episodes, correct, on_truncation="end", budget=arguments.budget, **shared
     )
-    show(credit, arguments.html, NOTE)
+    show(credit[credit.scores.argsort(stable=True)], arguments.html, NOTE)
     return 0

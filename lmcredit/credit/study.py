@@ -19,7 +19,7 @@ from lmcredit.credit.page.content import Alternative
 
 _REPEATS = 16  # scores of each episode itself, where they may be random
 # Each round's share of what is left, and the room that it leaves for forks longer than expected.
-_ROUNDS = ((0.4, 1.6), (1.0, 1.15), (1.0, 1.5), (1.0, 2.0))
+_ROUNDS = ((0.4, 1.6), (1.0, 1.1), (1.0, 1.3))
 
 
 class Study:
@@ -45,7 +45,7 @@ class Study:
         budgets = dict.fromkeys(rows, self.budget)
         forks: dict[tuple[int, int], list[tuple[list[int], float]]] = defaultdict(list)
         for share, margin in _ROUNDS:
-            wanting = [row for row in self.rows if budgets[row] > self.budget // 20]
+            wanting = [row for row in self.rows if budgets[row] > self.budget // 10]
             branches = [
                 b for row in wanting for b in self._plan(row, int(share * budgets[row]), margin)
             ]

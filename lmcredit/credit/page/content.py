@@ -1,6 +1,7 @@
 """What a page shows, whatever it is drawn on."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,9 +24,10 @@ class Figure(NamedTuple):
     def __format__(self, sign: str) -> str:
         if self.error is None:
             return f"{self.number:{sign}.3g}"
-        size = max(abs(self.number), self.error)
-        digits = ".2f" if 0.05 <= size < 1000 or not size else ".2g"
-        return f"{self.number:{sign}{digits}} ± {self.error:{digits}}"
+        # As many decimals as show the error, but none that is lost beside the number.
+        size = max(self.error, abs(self.number) / 50) or 0.03
+        decimals = max(0, math.ceil(-math.log10(size / 1.5)))
+        return f"{self.number:{sign}.{decimals}f} ± {self.error:.{decimals}f}"
 
 
 class Alternative(NamedTuple):

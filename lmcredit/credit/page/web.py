@@ -91,24 +91,28 @@ class _Pen:
                 name = f"{label}, turn {turn}" if several else label
                 kind = "text chart" if run[0].after else "text"
                 text = "".join(map(self._token, run))
+                if run[0].before:  # lead in with the value that the turn starts from
+                    text = f"<span{self._plotted(run[0].before)}>&emsp;</span>{text}"
                 yield f'<b>{_escape(name)}</b><div class="{kind}" dir="auto">{text}</div>'
             elif (text := "".join(token.text for token in run)).strip():
                 yield f"<b>given</b><div>{_given(text)}</div>"
 
     def _token(self, token: Token) -> str:
-        place = ""
-        if token.after:
-            value, reach = token.after.number, STANDS_OUT * (token.after.error or 0)
-            low, value, high = map(self._height, (value - reach, value, value + reach))
-            place = f' style="--low:{low:.0%};--value:{value:.0%};--high:{high:.0%}"'
-        return f'<span title="{token.advantage:+}"{place}>{self._marked(token)}</span>'
+        plot = self._plotted(token.after) if token.after else ""
+        return f'<span title="{token.advantage:+}"{plot}>{self._marked(token)}</span>'
+
+    def _plotted(self, value: Figure) -> str:
+        reach = STANDS_OUT * (value.error or 0)
+        low, middle, high = (self._height(value.number + side * reach) for side in (-1, 0, 1))
+        return f' style="--low:{low:.0%};--value:{middle:.0%};--high:{high:.0%}"'
 
     def _height(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
         return min(max(0.04 + 0.92 * share, 0), 1)
 
     def _marked(self, token: Token) -> str:
-        text = _escape(token.text).replace("\n", "↵\n")
+        # A charted line is tall, so there a line break only shows its sign.
+        text = _escape(token.text).replace("\n", "↵" if token.after else "↵\n")
         if token.advantage is None or not token.matters:
             return text
         kind, size = "up" if token.advantage.number > 0 else "down", abs(token.advantage.number)
