@@ -54,7 +54,7 @@ def tiny_rows(seeds: range) -> Iterator[list[str]]:
 
         cases = []
         for seed in seeds:
-            model = letter_model(seed, 1.3)
+            model = letter_model(seed, 1.55)
             episodes = model.sample([[1]], DEPTH, 16, seed=seed)
             exact = exact_advantages(exact_values(model, [1], DEPTH, reward), episodes)
             cases.append((seed, model, episodes, exact))

@@ -54,7 +54,7 @@ class Judge:
 
     def _call(self, episodes: Episodes) -> Tensor:
         try:
-            return call_reward(self.reward, episodes, dtype=torch.float64).cpu()
+            return call_reward(self.reward, episodes, dtype=torch.float64).to("cpu", torch.float64)
         except Exception as error:
             error.add_note(
                 f"This came from the reward, given {len(episodes)} texts such as"

@@ -314,3 +314,10 @@ def test_a_log_that_lacks_the_stop_token_credits_stopping_to_the_last_token(mode
     values = exact_values(model, [1], DEPTH, points)
     expected = [values[(2,)] - values[()], values[2, 3, 0] - values[(2,)]]
     assert credit.advantages[0].tolist() == pytest.approx(expected, abs=0.05)
+
+
+def test_a_round_whose_texts_are_all_known_calls_no_reward(model):
+    episodes, calls = model.sample([[1]], 1, 1, seed=0), []
+    options = END | {"max_new_tokens": 1, "budget": 2000}
+    credit = lc.explain(model, episodes, lambda texts: calls.append(1) or points(texts), **options)
+    assert len(calls) <= 4 and credit.sampled_tokens > 1500
