@@ -1,7 +1,9 @@
 """Tabular learning and solving: against the loops that people write, and at growing sizes."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +21,14 @@ GAMMA, ALPHA, EPSILON = 0.99, 0.1, 0.1
 CLIFF = tb.MDP.from_gymnasium(gym.make("CliffWalking-v1"))
 START = 36
 Q_LEARNING = tb.QLearning(gamma=GAMMA, alpha=ALPHA)
+
+
+class OwnQLearning(tb.Learner):
+    """As a user would write it: called through a pointer, with every index checked."""
+
+    def update(self, agent: tb.Agent, step: tb.Step) -> None:
+        following = 0.0 if step.terminated else agent.best(step.next_state)
+        agent.move(step.state, step.action, step.reward + GAMMA * following, ALPHA)
 
 
 def numpy_loop(steps: int, lean: bool) -> np.ndarray:
@@ -43,15 +53,15 @@ def rlax_policy(key: Any, values: Any) -> Any:
     return rlax.epsilon_greedy(EPSILON).sample(key, values)
 
 
-def tied_policy(luck: Any, values: Any) -> Any:
+def tied_policy(drawn: Any, values: Any) -> Any:
     """The same distribution, from a uniform number."""
     shares = (1 - EPSILON) * (best := values == values.max()) / best.sum() + EPSILON / 4
-    return (luck >= shares.cumsum()[:-1]).sum()
+    return (drawn >= shares.cumsum()[:-1]).sum()
 
 
-def lean_policy(luck: Any, values: Any) -> Any:
+def lean_policy(drawn: Any, values: Any) -> Any:
     """ε-greedy that gives every tie to the first action."""
-    return jnp.where(luck < EPSILON, (luck * (4 / EPSILON)).astype(jnp.int32), values.argmax())
+    return jnp.where(drawn < EPSILON, (drawn * (4 / EPSILON)).astype(jnp.int32), values.argmax())
 
 
 def rlax_scan(steps: int, policy: Callable[[Any, Any], Any]) -> Callable[[], Any]:
@@ -59,9 +69,9 @@ def rlax_scan(steps: int, policy: Callable[[Any, Any], Any]) -> Callable[[], Any
     names = "next_state", "reward", "terminated"
     successors, rewards, ends = (jnp.asarray(CLIFF.transitions[n].reshape(48, 4)) for n in names)
 
-    def step(carry: Any, luck: Any) -> tuple[Any, None]:
+    def step(carry: Any, drawn: Any) -> tuple[Any, None]:
         q, state = carry
-        action = policy(luck, q[state])
+        action = policy(drawn, q[state])
         following, ended = successors[state, action], ends[state, action]
         discount = GAMMA * (1.0 - ended)
         error = rlax.q_learning(q[state], action, rewards[state, action], discount, q[following])
@@ -77,13 +87,14 @@ def rlax_scan(steps: int, policy: Callable[[Any, Any], Any]) -> Callable[[], Any
 
 
 def q_learning() -> None:
-    def ours(env: Any, steps: int) -> np.ndarray:
-        return tb.learn(env, Q_LEARNING, steps, epsilon=EPSILON, seed=0).q
+    def ours(env: Any, steps: int, learner: tb.Learner = Q_LEARNING) -> np.ndarray:
+        return tb.learn(env, learner, steps, epsilon=EPSILON, seed=0).q
 
     live = gym.make("CliffWalking-v1")
     contenders: dict[str, tuple[int, Callable[[], Any]]] = {
         "`tb.learn`, MDP": (10**6, partial(ours, CLIFF, 10**6)),
         "`tb.learn`, MDP, short run": (10**5, partial(ours, CLIFF, 10**5)),
+        "`tb.learn`, MDP, a user's learner": (10**6, partial(ours, CLIFF, 10**6, OwnQLearning())),
         "rlax scan, its own ε-greedy": (10**5, rlax_scan(10**5, rlax_policy)),
         "rlax scan, hand-written ε-greedy": (10**6, rlax_scan(10**6, tied_policy)),
         "rlax scan, hand-written, ties not split": (10**6, rlax_scan(10**6, lean_policy)),
@@ -162,16 +173,28 @@ def value_iteration() -> None:
     print_table("Value iteration at γ=0.99, to 1e-10", header, rows)
 
 
-def second_process() -> None:
-    script = "import tabular as tb; tb.learn(tb.envs.cliff(), tb.QLearning(gamma=0.99), 1000)"
-    seconds = race({"": partial(python, script)}, rounds=3)[""]
-    print_table(
-        "A new process, from its start to 1,000 steps learned", ["time"], [[duration(seconds)]]
-    )
+def new_processes() -> None:
+    script = """
+import time
+began = time.perf_counter()
+import tabular as tb
+for learner in tb.Sarsa(gamma=0.99), tb.RLambda():
+    tb.learn(tb.envs.cliff(), learner, 1000)
+    print(time.perf_counter() - began)
+    began = time.perf_counter()
+"""
+    with tempfile.TemporaryDirectory() as cache:
+        rows = [
+            [name, *map(duration, map(float, python(script, NUMBA_CACHE_DIR=cache).split()))]
+            for name in ("the first ever, which compiles", "a later one")
+        ]
+    header = ["process", "import and SARSA", "then R(λ)"]
+    print_table("A new process, until it has learned 1,000 steps", header, rows)
 
 
-def python(script: str) -> str:
-    return subprocess.check_output([sys.executable, "-c", script], text=True)
+def python(script: str, **environment: str) -> str:
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, text=True, env=os.environ | environment)
 
 
 if __name__ == "__main__":
@@ -179,4 +202,4 @@ if __name__ == "__main__":
     trace_steps()
     seeds()
     value_iteration()
-    second_process()
+    new_processes()

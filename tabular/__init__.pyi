@@ -1,3 +1,9 @@
+from .engine.run import DivergenceError as DivergenceError
+from .engine.run import Run as Run
+from .engine.training import learn as learn
+from .engine.training import sweep as sweep
+from .learners.agent import Agent as Agent
+from .learners.agent import Step as Step
 from .learners.average import AutoHLearning as AutoHLearning
 from .learners.average import AverageTDLambda as AverageTDLambda
 from .learners.average import CenteredQLearning as CenteredQLearning
@@ -24,6 +30,9 @@ from .learners.control import Sarsa as Sarsa
 from .learners.control import SarsaLambda as SarsaLambda
 from .learners.control import TreeBackup as TreeBackup
 from .learners.control import WatkinsQLambda as WatkinsQLambda
+from .learners.learner import Learner as Learner
+from .learners.memory import Traces as Traces
+from .learners.memory import Window as Window
 from .learners.prediction import TD0 as TD0
 from .learners.prediction import MonteCarlo as MonteCarlo
 from .learners.prediction import NStepTD as NStepTD
@@ -31,7 +40,6 @@ from .learners.prediction import OffPolicyMonteCarlo as OffPolicyMonteCarlo
 from .learners.prediction import TDLambda as TDLambda
 from .learners.prediction import TruncatedTDLambda as TruncatedTDLambda
 from .learners.prediction import VTrace as VTrace
-from .learners.recipe import Learner as Learner
 from .mdp import envs as envs
 from .mdp.batch import batch_mc as batch_mc
 from .mdp.batch import batch_td as batch_td
@@ -51,13 +59,10 @@ from .policies import softmax as softmax
 from .rules import backup as backup
 from .rules import blend as blend
 from .rules import td_error as td_error
-from .run import DivergenceError as DivergenceError
-from .run import Run as Run
+from .schedules import Rate as Rate
 from .schedules import decay as decay
 from .schedules import glie as glie
 from .schedules import linear as linear
 from .targets import control_target as control_target
 from .targets import discounted_returns as discounted_returns
 from .targets import update_q as update_q
-from .training import learn as learn
-from .training import sweep as sweep

@@ -28,6 +28,13 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    """A number above 0, which may be inf."""
+    if value != math.inf and not number(name, value) > 0:
+        raise ValueError(f"{name} must be above 0, not {value}")
+    return float(value)
+
+
 def integer(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     """An integer in [low, high]. A negative index is an error, never a count from the end."""
     try:

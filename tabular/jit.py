@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
@@ -11,9 +12,18 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+PACKAGE = Path(__file__).parent
+
 # Learning kernels allocate nothing. With Numba's runtime on, every call between two of their
 # helpers would still count references to each array that it passes.
-BARE = {"_nrt": False, "error_model": "numpy"}
+BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+CHECKED: dict[str, Any] = {"boundscheck": True}
+# Only compiled code calls these, and a wrapper for Python would take as long again to compile.
+UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+class Struct:
+    """A plain class whose numbers, arrays and methods learning kernels can use too."""
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -23,7 +33,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     survive a fork, so callers that want more cores bring their own threads.
 
     Numba notices edits only to the file that holds a kernel, so the cache's name also carries a
-    digest of the files beside it, and of the rules.
+    digest of the files beside it and of the rules, or of this whole package for a kernel in it.
     """
     function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent)}"
     try:
@@ -37,18 +47,31 @@ def inlined(function: Function) -> Function:
     return register_jitable(forceinline=True, **BARE)(function)
 
 
-def specialised(kernel: Callable[..., Any], variant: str) -> Callable[..., Any]:
-    """Compile one variant of a closure over `inlined` functions, with a cache file of its own."""
-    kernel.__qualname__ = f"{kernel.__name__}_{variant}"
-    return compiled(kernel, **BARE)
+def out_of_line(method: Function) -> Function:
+    """Mark a method that is too long to be worth copying into each of its callers."""
+    _out_of_line.add(method)
+    return method
 
 
-def entry_point(kernel: Any, *examples: Any) -> Callable[..., Any]:
-    """A kernel for arguments like these only, without the cost of finding their types each call."""
-    return kernel.compile(tuple(map(numba.typeof, examples)))
+_out_of_line: set[Any] = set()
+
+
+@cache
+def helper(method: Callable[..., Any], checked: bool) -> Any:
+    """A method of a `Struct`, for kernels to call. If `checked`, a bad index is an `IndexError`."""
+    options = (CHECKED if checked else BARE) | UNWRAPPED
+    return numba.njit(method, forceinline=method not in _out_of_line, **options)
+
+
+def renamed(function: Any, name: str) -> Callable[..., Any]:
+    """A copy, which gets a cache file of its own."""
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__qualname__ = name
+    return copy
 
 
 @cache
 def _source_digest(folder: Path) -> str:
-    sources = sorted({*folder.rglob("*.py"), Path(__file__).with_name("rules.py")})
+    folder = PACKAGE if folder.is_relative_to(PACKAGE) else folder
+    sources = sorted({*folder.rglob("*.py"), PACKAGE / "rules.py"})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -1,6 +1,9 @@
 """Step sizes and exploration rates that change as a run goes on."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from numba import types
+from numba.extending import overload
 
 from . import checks
 from .jit import inlined
@@ -21,7 +24,14 @@ class Schedule(NamedTuple):
     clock: int = STEP
 
 
-Rate: TypeAlias = float | Schedule
+def as_schedule(name: str, rate: float | Schedule, high: float = 1.0) -> Schedule:
+    """A number or a schedule, checked to stay in [0, high]."""
+    schedule = rate if isinstance(rate, Schedule) else Schedule(rate, rate)
+    start, end = (checks.number(name, each, 0, high) for each in schedule[:2])
+    return schedule._replace(start=start, end=end)
+
+
+Rate: TypeAlias = Annotated[float | Schedule, as_schedule]
 
 
 def decay(
@@ -35,7 +45,7 @@ def decay(
     """end + (start − end) / (1 + n/scale)^power. The defaults give 1, ½, ⅓, …: the sample mean.
 
     Per "visit", n counts the earlier updates of the entry (for α) or of the gain (for β), or the
-    earlier visits to the state (for ε).
+    earlier visits to the state (for ε and the temperature).
     """
     return _schedule(start, end, scale, checks.number("power", power, 0), False, per)
 
@@ -50,11 +60,16 @@ def glie(scale: float = 100.0) -> Schedule:
     return decay(scale=scale)
 
 
-def as_schedule(name: str, rate: Rate) -> Schedule:
-    if isinstance(rate, Schedule):
-        return rate
-    constant = checks.number(name, rate, 0, 1)
-    return Schedule(constant, constant)
+def scheduled(rate: Rate) -> Schedule:
+    """`as_schedule` for learning kernels, which check nothing."""
+    return rate if isinstance(rate, Schedule) else Schedule(rate, rate)
+
+
+@overload(scheduled, strict=False, jit_options={"forceinline": True})
+def _compiled_scheduled(rate: Any) -> Any:
+    if isinstance(rate, types.BaseNamedTuple):
+        return lambda rate: rate
+    return lambda rate: Schedule(float(rate), float(rate), 1.0, 1.0, False, STEP)
 
 
 @inlined
@@ -76,8 +91,10 @@ def rate_at(schedule: Schedule, visits: float, steps: int, episodes: int) -> flo
 def _schedule(
     start: float, end: float, scale: float, power: float, is_linear: bool, per: Clock
 ) -> Schedule:
-    if not checks.number("the length of a schedule", scale) > 0:
-        raise ValueError(f"the length of a schedule must be above 0, not {scale}")
-    start, end = checks.number("start", start, 0, 1), checks.number("end", end, 0, 1)
+    scale = checks.positive("the length of a schedule", scale)
+    start, end = checks.number("start", start, 0), checks.number("end", end, 0)
     clock = CLOCKS.index(checks.choice("per", per, CLOCKS))
-    return Schedule(start, end, float(scale), power, is_linear, clock)
+    return Schedule(start, end, scale, power, is_linear, clock)
+
+
+SAMPLE_MEAN = decay()

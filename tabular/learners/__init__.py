@@ -1,1 +1,1 @@
-"""The learners. Each is a few parameters, and a `Recipe` that says which update they drive."""
+"""The learners, each with its own update, and what they work with: the agent and its memories."""

@@ -81,11 +81,11 @@ def _board(mdp: MDP, ax: Axes | None) -> tuple[Axes, tuple[int, int], Bools]:
 def _write(
     ax: Axes,
     shape: tuple[int, int],
-    state: int,
+    state: np.integer,
     offset: tuple[float, float],
     text: str,
     *alignment: str,
     **style: Any,
 ) -> None:
-    (row, column), (ha, va) = divmod(state, shape[1]), alignment
+    (row, column), (ha, va) = divmod(int(state), shape[1]), alignment
     ax.text(column + offset[0], row + offset[1], text, ha=ha, va=va, fontsize=8, **style)

@@ -57,8 +57,11 @@ class MDP:
         for array in (self.transitions, self.start, self.allowed):
             _read_only(array)
 
+    def __deepcopy__(self, _: Any) -> "MDP":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """Through the constructor, so that a copy is read-only too."""
+        """Through the constructor, so that an unpickled MDP is read-only too."""
         return type(self), (self.transitions, self.start, self.allowed, self.grid)
 
     @classmethod

@@ -20,7 +20,7 @@ from tabular import envs
 
 MDP = envs.random_mdp(20, 3, termination=0.01, seed=0)
 Q_LEARNING = tb.QLearning(gamma=0.9)
-ONE_OF_EACH_MECHANISM = [
+ONE_OF_EACH_MEMORY = [
     tb.Sarsa(gamma=0.9, alpha=tb.decay(per="episode")),
     tb.DoubleQLearning(gamma=0.9),
     tb.Retrace(gamma=0.9, target=0.05),
@@ -38,13 +38,68 @@ def same(one, other):
     assert (one.gain, one.steps) == (other.gain, other.steps)
 
 
-@pytest.mark.parametrize("learner", ONE_OF_EACH_MECHANISM, ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("learner", ONE_OF_EACH_MEMORY, ids=lambda x: type(x).__name__)
 def test_a_run_continues_exactly_even_from_a_copy(learner):
     whole = tb.learn(MDP, learner, 50_000, seed=1)
     part = tb.learn(MDP, learner, 777, seed=1)
-    for run in (pickle.loads(pickle.dumps(part)), copy.deepcopy(part), part):
+    for run in (pickle.loads(pickle.dumps(part)), copy.deepcopy(part), copy.copy(part), part):
         same(run.learn(1).learn(50_000 - 778), whole)
     assert (tb.learn(MDP, learner, 50_000, seed=2).q != whole.q).any()
+
+
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_learns_apart_from_the_original(duplicate, debug):
+    run = tb.Run((1, 1), tb.QLearning(gamma=1, alpha=0.5), debug=debug)
+    other = duplicate(run)
+    other.observe(0, 0, 1, 0, True)
+    assert (run.q.item(), run.steps, other.q.item(), other.steps) == (0, 0, 0.5, 1)
+
+
+def test_a_copy_has_a_live_environment_of_its_own():
+    run = tb.learn(gym.make("FrozenLake-v1"), Q_LEARNING, 5, initial=1, seed=0)
+    same(copy.copy(run).learn(200), run.learn(200))
+
+
+@pytest.mark.parametrize("learner", ONE_OF_EACH_MEMORY, ids=lambda x: type(x).__name__)
+def test_plain_python_gives_the_compiled_numbers(learner):
+    plain, compiled = (tb.learn(MDP, learner, 300, seed=1, debug=each) for each in (True, False))
+    assert_array_equal(plain.visits, compiled.visits)
+    assert_allclose(plain.q, compiled.q, atol=1e-12)
+
+
+def test_a_record_of_updates_by_hand():
+    learner = tb.TDLambda(gamma=1, alpha=0.5, lam=0.5)
+    run = tb.Run((3, 1), learner, initial=[0.25, 0.5, 0], record=True)
+    run.observe(0, 0, 0, 1)
+    run.observe(1, 0, 1, 2, terminated=True)
+    assert str(run.updates).splitlines() == [
+        "step  state  action  target  error  before  after",
+        "   0      0       -     0.5   0.25    0.25  0.375",
+        "   1      0       -   0.875    0.5   0.375    0.5",
+        "   1      1       -       1    0.5     0.5   0.75",
+    ]
+    run = tb.Run((2, 2), tb.QLearning(gamma=0.5, alpha=0.25), initial=4, record=True)
+    run.observe(0, 1, 10, 1)
+    assert run.updates == [(0, 0, 1, 12, 8, 4, 6)]
+
+
+def test_softmax_exploration():
+    q = [[0, 2 * np.log(3), -np.inf]]
+    run = tb.Run((1, 3), Q_LEARNING, initial=q, temperature=2, seed=0)
+    shares = np.bincount([run.act(0) for _ in range(5000)], minlength=3) / 5000
+    assert_allclose(shares, [0.25, 0.75, 0], atol=0.025)
+    assert shares[2] == 0
+    learner = tb.ExpectedSarsa(gamma=1, alpha=1)
+    run = tb.Run((1, 3), learner, initial=q, temperature=tb.linear(2, 0, over=1), frozen=True)
+    for total in (0.75, 0.75 + 1):  # of the better action's value, once the policy is greedy
+        run.observe(0, 0, 0, 0)
+        assert run.changes[0, 0] == pytest.approx(total * q[0][1])
+
+
+def test_a_learner_cannot_be_changed_behind_its_runs():
+    with pytest.raises(AttributeError, match="replace"):
+        Q_LEARNING.alpha = 0.5
 
 
 def test_a_sweep_equals_single_runs():
@@ -85,6 +140,15 @@ def test_a_live_task_restarts_for_an_average_reward_learner():
     simulated = tb.learn(mdp, tb.RLambda(), 20_000, seed=0)
     same(tb.learn(env, tb.RLambda(), 20_000, seed=0), simulated)
     assert simulated.episodes > 0
+
+
+def test_evaluating_on_the_runs_own_environment_teaches_it_nothing_false():
+    env, cliff = gym.make("CliffWalking-v1"), envs.cliff()
+    learner = tb.QLearning(gamma=0.5, alpha=1)
+    exact = tb.value_iteration(cliff, 0.5).q
+    options = {"initial": exact, "epsilon": 1, "seed": 0}
+    run = tb.learn(env, learner, 300, every=5, measure=lambda _: env.reset(), **options)
+    assert_allclose(run.q, exact, atol=1e-8)
 
 
 class Echo(gym.Env):
@@ -186,7 +250,7 @@ def test_ctrl_c_leaves_a_run_that_continues(request):
 
 
 def test_a_second_process_compiles_nothing_and_loads_no_torch():
-    tb.learn(MDP, Q_LEARNING, 1)
+    tb.learn(MDP, tb.Sarsa(gamma=0.9), 1)
     script = (
         "import sys, tabular as tb; tb.learn(tb.envs.cliff(), tb.Sarsa(gamma=0.9), 100);"
         "assert not {'torch', 'gymnasium'} & set(sys.modules)"
@@ -220,6 +284,10 @@ CLIFF, UP = envs.cliff(), [0] * 48
         (CLIFF, tb.TD0(gamma=0.9, target=[1] * 48), {"policy": UP}, "no coverage"),
         (CLIFF, Q_LEARNING, {"policy": UP, "epsilon": 0.1}, "no effect"),
         (CLIFF, Q_LEARNING, {"epsilon": 1.5}, "epsilon"),
+        (CLIFF, Q_LEARNING, {"epsilon": tb.decay(2)}, "epsilon"),
+        (CLIFF, Q_LEARNING, {"epsilon": 0.1, "temperature": 1}, "only one"),
+        (CLIFF, Q_LEARNING, {"policy": UP, "temperature": 1}, "no effect"),
+        (CLIFF, Q_LEARNING, {"temperature": -1}, "temperature"),
         (CLIFF, Q_LEARNING, {"initial": np.nan}, "initial"),
         (CLIFF, Q_LEARNING, {"initial": np.zeros(48)}, "shape"),
         (CLIFF, Q_LEARNING, {"steps": -1}, "steps"),

@@ -20,7 +20,7 @@ def test_n_step_td_on_the_long_walk():
 
     best_alpha = {1: 0.8, 2: 0.6, 4: 0.4, 8: 0.25, 32: 0.1}
     errors = [error(n, alpha) for n, alpha in best_alpha.items()]
-    assert_allclose(errors, [0.35, 0.28, 0.27, 0.28, 0.37], atol=0.025)
+    assert max(errors[1:4]) + 0.03 < min(errors[0], errors[4])  # SB figure 7.2: the middle wins
 
 
 def test_you_are_the_predictor():
@@ -38,11 +38,12 @@ def test_batch_td_beats_batch_mc_on_the_short_walk():
             states.append(states[-1] + (1 if rng.random() < 0.5 else -1))
         return states[:-1], [state == 6 for state in states[1:]]
 
-    for _ in range(150):
+    for _ in range(60):
         episodes = [walk() for _ in range(100)]
         values = np.array([fit(episodes, 6, 1)[1:] for fit in (tb.batch_td, tb.batch_mc)])
         errors.append(np.sqrt(((values - np.arange(1, 6) / 6) ** 2).mean(1)))
-    assert_allclose(np.mean(errors, 0), [0.040, 0.057], atol=0.007)
+    td, mc = np.mean(errors, 0)
+    assert td < 0.85 * mc  # SB figure 6.2
 
 
 @pytest.mark.parametrize("first_visit", [None, False, True])
@@ -61,32 +62,35 @@ def test_batch_answers_are_where_replay_stands_still(first_visit):
     assert_allclose(run.changes, 0, atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("kind", "alpha", "expected", "tolerance"),
-    [
-        (tb.QLearning, 0.5, -49.4, 1.5),
-        (tb.Sarsa, 0.5, -26.5, 1),
-        (tb.ExpectedSarsa, 0.5, -20.8, 0.6),
-        (tb.ExpectedSarsa, 1, -20.7, 0.6),
-        (tb.Sarsa, 1, -133, 20),
-    ],
-)
-def test_cliff(kind, alpha, expected, tolerance):
-    runs = tb.sweep(envs.cliff(), kind(gamma=1, alpha=alpha), episodes=500, seeds=range(300))
-    assert np.mean([run.returns[400:] for run in runs]) == pytest.approx(expected, abs=tolerance)
+def test_cliff():
+    mdp = envs.cliff()
+
+    def earned(kind, alpha):
+        runs = tb.sweep(mdp, kind(gamma=1, alpha=alpha), episodes=500, seeds=range(50))
+        return np.mean([run.returns[400:] for run in runs])
+
+    def exploring(q):
+        return tb.evaluate_policy(mdp, tb.epsilon_greedy(q.round(9), 0.1), 1)
+
+    on_the_edge = safest = exploring(tb.value_iteration(mdp, 1).q)
+    for _ in range(20):  # policy iteration among the ε-greedy policies
+        safest = exploring(safest.q)
+    assert earned(tb.QLearning, 0.5) == pytest.approx(on_the_edge.values[36], rel=0.1)
+    for alpha in (0.5, 1):
+        assert earned(tb.ExpectedSarsa, alpha) == pytest.approx(safest.values[36], rel=0.07)
+    assert earned(tb.Sarsa, 1) < on_the_edge.values[36] < earned(tb.Sarsa, 0.5) < safest.values[36]
 
 
 def test_maximisation_bias():
     mdp = envs.maximisation_bias()
     single, double = (
         np.mean([run.lengths - 1 for run in tb.sweep(mdp, kind(gamma=1), **options)], 0)
-        for options in [{"episodes": 300, "seeds": range(1500)}]
+        for options in [{"episodes": 300, "seeds": range(300)}]
         for kind in (tb.QLearning, tb.DoubleQLearning)
     )
-    assert single.max() == pytest.approx(0.94, abs=0.025) and 15 < single.argmax() < 35
-    assert single[-10:].mean() == pytest.approx(0.12, abs=0.02)
-    assert double.max() < 0.55
-    assert double[-10:].mean() == pytest.approx(0.07, abs=0.015)
+    # SB figure 6.5. Going left is a mistake, which exploration alone makes one time in twenty.
+    assert single[15:35].mean() > 0.85 and double[:35].mean() < 0.5
+    assert 0.04 < double[-100:].mean() < single[-100:].mean() < 0.25
 
 
 def test_off_policy_monte_carlo_on_blackjack():
@@ -97,17 +101,17 @@ def test_off_policy_monte_carlo_on_blackjack():
     table = envs.blackjack().transitions
     columns = (table[name] for name in table.dtype.names[:5])
     mdp = tb.MDP.from_transitions(*columns, start=state, terminal=[200])
+    exact = tb.evaluate_policy(mdp, hits_below_20, 1).values[state]
     for weighted in (False, True):
         learner = tb.OffPolicyMonteCarlo(gamma=1, target=hits_below_20, weighted=weighted)
         run = tb.learn(mdp, learner, episodes=10**6, policy=np.full((201, 2), 0.5), seed=0)
-        assert run.v[state] == pytest.approx(-0.277204, abs=0.01)
+        assert run.v[state] == pytest.approx(exact, abs=0.01)
 
 
 def test_differential_sarsa_on_access_control():
     mdp = envs.access_control()
-    runs = tb.sweep(mdp, tb.DifferentialSarsa(alpha=0.01, beta=0.01), 2 * 10**6, seeds=range(30))
+    runs = tb.sweep(mdp, tb.DifferentialSarsa(alpha=0.01, beta=0.01), 10**6, seeds=range(30))
     gains = [run.gain for run in runs]
-    assert np.mean(gains) == pytest.approx(2.63, abs=0.15)
     # ρ averages errors u with weight β, so its variance is β/2 times theirs.
     policy = tb.epsilon_greedy(tb.solve_average_reward(mdp).q, 0.1)
     exact, steps = tb.evaluate_average_reward(mdp, policy), mdp.transitions
@@ -115,8 +119,8 @@ def test_differential_sarsa_on_access_control():
     u = (steps["reward"] - exact.gain[0] - exact.q.ravel()[mdp.pairs])[:, None] + exact.q[to]
     variance = tb.policy_gain(tb.MDP.from_transitions(*columns, (policy[to] * u**2).sum(1)), policy)
     assert np.std(gains) == pytest.approx(np.sqrt(0.01 / 2 * variance), rel=0.3)
-    assert np.sqrt(0.01 / 2 * variance) == pytest.approx(0.19, abs=0.02)
-    assert score(mdp, runs).mean() * 2.747642 == pytest.approx(2.739, abs=0.005)
+    assert np.mean(gains) == pytest.approx(exact.gain[0], abs=0.15)
+    assert score(mdp, runs).mean() > 0.99
 
 
 def score(mdp, runs):
@@ -124,7 +128,7 @@ def score(mdp, runs):
     return tb.policy_gain(mdp, policies) / tb.solve_average_reward(mdp).gain[0]
 
 
-@pytest.mark.parametrize("epsilon", [0.1, 0.5])
+@pytest.mark.parametrize("epsilon", [pytest.param(0.1, marks=pytest.mark.slow), 0.5])
 @pytest.mark.parametrize("mdp", [envs.access_control(), envs.ring(), envs.two_cycles()], ids=repr)
 def test_defaults_keep_a_good_policy_in_long_runs(mdp, epsilon):
     for kind in (

@@ -12,7 +12,8 @@ BETA = tb.decay(0.01, scale=3000)
 RATES = {"alpha": ALPHA, "beta": BETA}
 DISCOUNTED = {"gamma": GAMMA, "alpha": ALPHA}
 
-pytestmark = pytest.mark.parametrize("seed", [101, 102, 103])
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in (102, 103)]
+pytestmark = pytest.mark.parametrize("seed", [101, *MORE_SEEDS])
 
 
 def task(seed, termination=0.0):

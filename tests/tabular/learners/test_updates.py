@@ -242,27 +242,27 @@ def test_lambda_zero_is_r_learning_bit_for_bit(mdp, cut):
         assert (run.q.tobytes(), run.gain) == (plain.q.tobytes(), plain.gain)
 
 
-@pytest.mark.parametrize(("lam", "k"), [(0.0, 1), (0.5, 1), (0.5, 5), (0.9, 30), (0.7, 150)])
-def test_equation_5(lam, k):
-    """On the drifting h and ρ of a real run. At k=150 the window is infinite to rounding."""
-    steps, run, q, rho = stream(5), tb.Run((S, A), tb.RLambda(alpha=0.5, beta=0.2)), [], []
+@pytest.mark.parametrize("lam", [0.0, 0.5, 0.9])
+def test_r_lambda_applies_the_lambda_return_less_the_drift_of_h_and_rho(lam):
+    """Hu and Wu's equation 5, summed over the visits of a run in which h and ρ do drift."""
+    rates = {"alpha": 0.2, "beta": 0.1, "lam": lam, "gain_rule": "coupled"}
+    learner = tb.RLambda(**rates, cut=False, replacing=False, cutoff=0)
+    steps, run, q, rho = stream(5, 40), tb.Run((S, A), learner), [], []
     for step in steps:
         q.append(run.q)
         rho.append(run.gain)
         run.observe(*step)
-    (s, a, r, s2), h = zip(*steps, strict=True), np.max(q, 2)
-    for t in range(0, 140, 7):
-        g = [
-            sum(r[t : t + n]) - n * rho[t + n - 1] + h[t + n - 1, s2[t + n - 1]]
-            for n in range(1, k + 1)
-        ]
-        averaged = (1 - lam) * sum(lam**n * g[n] for n in range(k - 1)) + lam ** (k - 1) * g[-1]
-        total = r[t] - rho[t] + h[t, s2[t]] - q[t][s[t], a[t]]
-        for m, u in enumerate(range(t + 1, t + k), 1):
-            total += lam**m * (r[u] - rho[u] + h[u, s2[u]] - h[u, s[u]])
-            total += lam**m * (h[u, s[u]] - h[u - 1, s[u]])
-            total += m * lam**m * (rho[u - 1] - rho[u])
-        assert abs(averaged - q[t][s[t], a[t]] - total) < 1e-12
+    (s, a, r, s2), h, expected = zip(*steps, strict=True), np.max(q, 2), np.zeros((S, A))
+    for t in range(40):
+        g = [sum(r[t : u + 1]) - (u + 1 - t) * rho[u] + h[u, s2[u]] for u in range(t, 40)]
+        averaged = (1 - lam) * sum(lam**n * x for n, x in enumerate(g[:-1]))
+        averaged += lam ** (len(g) - 1) * g[-1]
+        drift = sum(
+            lam**m * (h[u, s[u]] - h[u - 1, s[u]] + m * (rho[u - 1] - rho[u]))
+            for m, u in enumerate(range(t + 1, 40), 1)
+        )
+        expected[s[t], a[t]] += 0.2 * (averaged - q[t][s[t], a[t]] - drift)
+    assert_allclose(run.q, expected, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("cut", [False, True])

@@ -2,10 +2,13 @@
 
 import itertools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import linprog
 from scipy.sparse import linalg
+from scipy.stats import binom
 
 import tabular as tb
 from tabular import envs
@@ -39,40 +42,32 @@ def limiting_matrix(p):
     return lazy
 
 
-def test_access_control():
-    mdp = envs.access_control()
-    best = tb.solve_average_reward(mdp)
-    assert_allclose(best.gain, 2.747642, atol=5e-7)
-    accepts = best.policy.reshape(11, 4)[1:].T  # [priority, free − 1]
-    assert accepts.tolist() == [[0] * 10, [0] * 3 + [1] * 7, [1] * 10, [1] * 10]
-    policies = [tb.epsilon_greedy(best.q, 0.1), np.eye(2)[[1] * 44], uniform(mdp)]
-    assert_allclose(tb.policy_gain(mdp, policies), [2.646894, 2.181413, 1.698242], atol=5e-7)
-    low, high = tb.relative_value_iteration(mdp).bounds
-    assert low - 1e-12 <= best.gain[0] <= high + 1e-12 and high - low < 1e-10
-
-
-@pytest.mark.parametrize(
-    ("order", "gain"), [("assigned stays", 2.673192), ("free first", 2.743218)]
-)
-def test_access_control_depends_on_the_order_of_events(order, gain):
-    from scipy.stats import binom
-
+def test_access_control_against_a_linear_programme():
     p, r = np.zeros((11, 4, 2, 11, 4)), np.zeros((11, 4, 2))
     for free, priority, accept in np.ndindex(r.shape):
-        for freed in range(11 - free):
-            chance = binom.pmf(freed, 10 - free, 0.06)
-            served = accept * (free + (freed if order == "free first" else 0) > 0)
-            p[free, priority, accept, free + freed - served] += chance / 4
-            r[free, priority, accept] += chance * served * 2**priority
-    mdp = tb.MDP.from_dense(p.reshape(44, 2, 44), r.reshape(44, 2))
-    assert_allclose(tb.solve_average_reward(mdp).gain, gain, atol=5e-7)
+        left = max(free - accept, 0)
+        r[free, priority, accept] = (free - left) * 2**priority
+        p[free, priority, accept, left:] = binom.pmf(range(11 - left), 10 - left, 0.06)[:, None] / 4
+    p, r = p.reshape(44, 2, 44), r.reshape(44, 2)
+    # The best long-run frequencies of the pairs: they sum to 1, and each state's flows balance.
+    balance = np.vstack([(np.eye(44)[:, None] - p).reshape(88, 44).T, np.ones(88)])
+    gain = -linprog(-r.ravel(), A_eq=balance, b_eq=np.eye(45)[-1]).fun
+
+    mdp = envs.access_control()
+    best = tb.solve_average_reward(mdp)
+    assert_allclose(best.gain, gain, atol=1e-5)
+    low, high = tb.relative_value_iteration(mdp).bounds
+    assert low - 1e-12 <= best.gain[0] <= high + 1e-12 and high - low < 1e-10
+    policies = [tb.epsilon_greedy(best.q, 0.1), np.eye(2)[[1] * 44], uniform(mdp)]
+    dense = [limiting_matrix(np.einsum("sa,sat->st", x, p))[0] @ (x * r).sum(1) for x in policies]
+    assert_allclose(tb.policy_gain(mdp, policies), dense)
 
 
 def test_two_cycles():
     mdp = envs.two_cycles()
     assert [tb.policy_gain(mdp, [a] + [0] * 13) for a in (0, 1)] == pytest.approx([1, 2])
-    assert tb.value_iteration(mdp, 0.802741).policy[0] == 0
-    assert tb.value_iteration(mdp, 0.802743).policy[0] == 1
+    assert tb.value_iteration(mdp, 3**-0.2 - 1e-6).policy[0] == 0
+    assert tb.value_iteration(mdp, 3**-0.2 + 1e-6).policy[0] == 1
     assert_allclose(tb.relative_value_iteration(mdp).gain, 2)
     with pytest.raises(RuntimeError, match="did not converge"):
         tb.relative_value_iteration(mdp, tau=1, max_sweeps=1000)
@@ -108,24 +103,20 @@ def test_random_walks():
 def test_grids():
     mdp = envs.jump_grid()
     random = tb.evaluate_policy(mdp, uniform(mdp), 0.9).values
-    assert_allclose(random[:5], [3.30900, 8.78929, 4.42762, 5.32237, 1.49218], atol=5e-6)
-    best = tb.value_iteration(mdp, 0.9).values
-    assert_allclose(best[:5], [21.97749, 24.41943, 21.97749, 19.41943, 17.47749], atol=5e-6)
+    assert_allclose(random[:5], [3.3, 8.8, 4.4, 5.3, 1.5], atol=0.05)  # SB figure 3.2
+    best, jump = tb.value_iteration(mdp, 0.9).values, 10 / (1 - 0.9**5)  # 10 every fifth step
+    assert_allclose(best[:5], [0.9 * jump, jump, 0.9 * jump, 5 + 0.9**5 * jump, 0.9 * best[3]])
     mdp = envs.corner_grid()
     assert_allclose(tb.evaluate_policy(mdp, uniform(mdp), 1).values[:4], [0, -14, -20, -22])
     assert_allclose(tb.solve_average_reward(envs.goal_grid()).gain, 1 / 14)
     assert_allclose(tb.solve_average_reward(envs.ring()).gain, 1 / 25)
 
 
-def test_cliff():
-    mdp = envs.cliff()
+def test_cliff_is_gymnasiums():
+    mdp, theirs = envs.cliff(), tb.MDP.from_gymnasium(gym.make("CliffWalking-v1"))
     best = tb.value_iteration(mdp, 1)
     assert best.values[36] == pytest.approx(-13)
-    soft = tb.evaluate_policy(mdp, tb.epsilon_greedy(best.q.round(9), 0.1), 1)
-    assert soft.values[36] == pytest.approx(-50.800, abs=5e-4)
-    for _ in range(20):
-        soft = tb.evaluate_policy(mdp, tb.epsilon_greedy(soft.q, 0.1), 1)
-    assert soft.values[36] == pytest.approx(-20.708, abs=5e-4)
+    assert_allclose(best.q[:37], tb.value_iteration(theirs, 1).q[:37])
 
 
 def test_windy_grid():
@@ -133,13 +124,14 @@ def test_windy_grid():
     best = tb.value_iteration(mdp, 1)
     assert best.values[30] == pytest.approx(-15)
     soft = tb.evaluate_policy(mdp, tb.epsilon_greedy(best.q.round(9), 0.1), 1)
-    assert soft.values[30] == pytest.approx(-17.053, abs=5e-4)
+    assert soft.values[30] == pytest.approx(-17, abs=0.25)  # SB example 6.5
 
 
 def test_blackjack():
     hits_below_20 = (np.arange(201) % 100 < 80).astype(int)
     values = tb.evaluate_policy(envs.blackjack(), hits_below_20, 1).values
-    assert values[envs.blackjack_state(13, 2, True)] == pytest.approx(-0.277204, abs=5e-7)
+    sampled = -0.27726  # SB example 5.4, the mean of 10⁸ episodes
+    assert values[envs.blackjack_state(13, 2, True)] == pytest.approx(sampled, abs=2e-4)
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from .learners.recipe import Learner
-from .mdp.process import MDP
+from ..learners.learner import Learner
+from ..mdp.process import MDP
 from .run import Run
 
 

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .agent import Agent, Policy, Trace, Value
-from .checks import Bools
-from .mdp.process import MDP
+from .. import checks
+from ..checks import Bools
+from ..learners.agent import Agent, Policy
+from ..learners.learner import Learner
+from ..mdp.process import MDP
 
 
-def check_can_act(agent: Agent, mdp: MDP | None) -> None:
+def check_can_act(learner: Learner, agent: Agent, mdp: MDP | None) -> None:
     """Refuse a behaviour policy from which the learner would get a wrong table, or none."""
-    settings, behaviour, target = agent.settings, agent.behaviour.table, agent.target.table
-    if settings.value == Value.STATE and not len(behaviour):
+    behaviour, target = agent.behaviour.table, agent.target.table
+    if learner.predicts and not len(behaviour):
         raise ValueError("a learner of state values needs policy=, the policy that acts")
-    if settings.value == Value.STATE and settings.trace == Trace.RATIO:
+    if learner.predicts and learner.uses_ratio():
         uncovered = (target > 0) & (behaviour == 0)
         if uncovered.any() and mdp is not None:
             uncovered &= _visited(agent, mdp)[:, None]
@@ -27,12 +28,12 @@ def check_can_act(agent: Agent, mdp: MDP | None) -> None:
                 f"no coverage: {checks.first('target', uncovered)} is an action that the behaviour "
                 "policy never takes, so importance sampling cannot evaluate the target"
             )
-    if mdp is not None and settings.gamma == 1 and not settings.continuing:
-        _check_values_exist(agent, mdp)
+    if mdp is not None and getattr(learner, "gamma", None) == 1 and not learner.continuing:
+        _check_values_exist(learner, agent, mdp)
 
 
 def check_episodes_end(agent: Agent, mdp: MDP) -> None:
-    from .mdp.chains import route_to_end
+    from ..mdp.chains import route_to_end
 
     stuck = _visited(agent, mdp) & (route_to_end(mdp, _usable(agent.behaviour, agent, mdp)) < 0)
     if stuck.any():
@@ -42,14 +43,13 @@ def check_episodes_end(agent: Agent, mdp: MDP) -> None:
         )
 
 
-def _check_values_exist(agent: Agent, mdp: MDP) -> None:
-    from .mdp.chains import has_paying_loop, route_to_end
-    from .mdp.solvers import policy_iteration
+def _check_values_exist(learner: Learner, agent: Agent, mdp: MDP) -> None:
+    from ..mdp.chains import has_paying_loop, route_to_end
+    from ..mdp.solvers import policy_iteration
 
-    optimises = agent.settings.value == Value.MAX or not len(agent.target.table)
-    usable = _usable(
-        agent.behaviour if agent.settings.value == Value.MAX else agent.target, agent, mdp
-    )
+    follows_behaviour = learner.predicts or learner.takes_next_action
+    optimises = (agent.on_policy and not follows_behaviour) or not agent.target.is_fixed()
+    usable = _usable(agent.target, agent, mdp)
     visited = _visited(agent, mdp)
     if (stuck := visited & (route_to_end(mdp, usable) < 0)).any():
         raise ValueError(
@@ -69,10 +69,10 @@ def _check_values_exist(agent: Agent, mdp: MDP) -> None:
 
 
 def _usable(policy: Policy, agent: Agent, mdp: MDP) -> Bools:
-    return policy.table > 0 if len(policy.table) else mdp.allowed & (agent.q > -np.inf)
+    return policy.table > 0 if policy.is_fixed() else mdp.allowed & (agent.q > -np.inf)
 
 
 def _visited(agent: Agent, mdp: MDP) -> Bools:
-    from .mdp.chains import reachable
+    from ..mdp.chains import reachable
 
     return reachable(mdp, _usable(agent.behaviour, agent, mdp))

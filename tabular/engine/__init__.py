@@ -1,0 +1,1 @@
+"""Running any learner: the compiled loop, a live Gymnasium environment, and `Run`."""
