@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numba
 import numpy as np
 from numba import extending, types
-from numba.core import cgutils, errors
+from numba.core import cgutils, errors, ir, rewrites
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate
 
 from ..jit import Struct, helper
@@ -22,6 +22,12 @@ from ..jit import Struct, helper
 Plain = TypeVar("Plain", bound=Struct)
 Methods: TypeAlias = tuple[tuple[type, str, Any], ...]  # a user's own: (class, name, dispatcher)
 SCALARS = {bool: ctypes.c_bool, int: ctypes.c_int64, float: ctypes.c_double}
+ASSIGNABLE: dict[type, tuple[type, ...]] = {  # to each kind of field, in compiled code
+    types.Boolean: (types.Boolean,),
+    types.Integer: (types.Boolean, types.Integer),
+    types.Float: (types.Boolean, types.Integer, types.Float),
+    types.Array: (types.Array,),
+}
 
 
 # In Python
@@ -199,24 +205,31 @@ def _get(context: Any, builder: Any, struct: StructType, pointer: Any, name: str
 
 @extending.lower_setattr_generic(StructType)
 def _set(context: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
-    (struct, given), (pointer, value) = signature.args, values
-    kind, address = _field(context, builder, struct, pointer, name)
-    if isinstance(kind, types.Array):  # `self.z *= x` ends by setting the array that it changed
-        arrays = (kind, context.unpack_value(builder, kind, address)), (given, value)
-        old, new = (context.make_array(each)(context, builder, x).data for each, x in arrays)
-        with builder.if_then(builder.icmp_unsigned("!=", old, new), likely=False):
-            message = f"change an array in place, as in self.{name}[:] = ..."
-            context.call_conv.return_user_exc(builder, ValueError, (message,))
-    elif isinstance(kind, types.Number | types.Boolean) and _fits(given, kind):
-        context.pack_value(builder, kind, context.cast(builder, value, given, kind), address)
-    else:
-        raise errors.TypingError(f"self.{name} started as {kind}, and cannot be set to {given}")
+    pointer, value = values
+    kind, address = _field(context, builder, signature.args[0], pointer, name)
+    if not isinstance(kind, types.Array):
+        return context.pack_value(builder, kind, value, address)
+    # `self.z *= x` ends by setting the array that it changed. Any other would soon be freed.
+    arrays = context.unpack_value(builder, kind, address), value
+    old, new = (context.make_array(kind)(context, builder, each).data for each in arrays)
+    with builder.if_then(builder.icmp_unsigned("!=", old, new), likely=False):
+        message = f"change an array in place, as in self.{name}[:] = ..."
+        context.call_conv.return_user_exc(builder, ValueError, (message,))
 
 
-def _fits(given: Any, kind: Any) -> bool:
-    order = types.Boolean, types.Integer, types.Float
-    given_rank, rank = ([isinstance(x, each) for each in order].index(True) for x in (given, kind))
-    return given_rank <= rank
+@rewrites.register_rewrite("after-inference")
+class _RefuseLossyAssignments(rewrites.Rewrite):
+    """Numba would silently round `self.total += 0.5` down, had the total started as 0."""
+
+    def match(self, func_ir: Any, block: Any, typemap: Any, calltypes: Any) -> bool:
+        for line in block.find_insts(ir.SetAttr):
+            struct, given = typemap[line.target.name], types.unliteral(typemap[line.value.name])
+            if isinstance(struct, StructType):
+                kind = struct.fields[line.attr][0]
+                if not isinstance(given, ASSIGNABLE.get(type(kind), ())):
+                    message = f"self.{line.attr} started as {kind}, and cannot be set to {given}"
+                    raise errors.TypingError(message, loc=line.loc)
+        return False
 
 
 @extending.unbox(StructType)

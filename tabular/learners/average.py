@@ -201,7 +201,8 @@ class RVIQLearning(Learner):
             self.reads, entry = STATE, (state, q[state].argmax())
         else:
             self.reads = ENTRY
-        self.state, self.action = self.reference = _entry(agent, entry)
+        self.reference = _entry(agent, entry)  # one type, or each would be compiled separately
+        self.state, self.action = self.reference
         self.n_entries = len(entries)
         agent.gain = float(entries.mean() if self.reads == MEAN else q[self.state, self.action])
 

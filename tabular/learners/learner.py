@@ -61,6 +61,10 @@ class Learner(Struct):
         return values
 
     def __init_subclass__(cls) -> None:
+        # A dataclass would ignore a new default that is given without its annotation.
+        inherited = getattr(cls, "__dataclass_fields__", {})
+        reset = {name: field.type for name, field in inherited.items() if name in vars(cls)}
+        cls.__annotations__ = reset | cls.__annotations__
         dataclass(kw_only=True, eq=False)(cls)
 
     def __post_init__(self) -> None:

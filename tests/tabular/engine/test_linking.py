@@ -87,12 +87,14 @@ class Mine(tb.Learner):
 
 def test_a_subclass_may_replace_one_method_of_ours():
     class Doubled(tb.NStepSarsa):
+        alpha = 0.125
+
         def update_oldest(self, agent):
             target = self.window.lambda_return(agent, self.gamma, from_taken=True)
             state, action, _ = self.window.pop_oldest()
             agent.move(state, action, target, self.alpha, 2.0)
 
-    mine, ours = Doubled(gamma=0.9, alpha=0.125), tb.NStepSarsa(gamma=0.9, alpha=0.25)
+    mine, ours = Doubled(gamma=0.9), tb.NStepSarsa(gamma=0.9, alpha=0.25)
     assert_array_equal(*(tb.learn(MDP, x, 200, time_limit=9, seed=0).q for x in (mine, ours)))
 
 
