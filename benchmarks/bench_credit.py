@@ -92,8 +92,11 @@ def measure(folder: Path, model: str) -> list[str]:
 
 def growth(folder: Path, cases: Mapping[str, tuple[str, Callable[[Path, int], object]]]) -> None:
     """Each case has a process of its own. This one stays small, since a child inherits its peak."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+    starter = multiprocessing.get_context("forkserver")
+    starter.set_forkserver_preload(
+        ["lmcredit.credit.rollouts", "transformers.models.gpt2.modeling_gpt2"]
+    )
+    with ProcessPoolExecutor(1, starter, max_tasks_per_child=1) as pool:
         pool.submit(make_tiny_models, folder).result()
 
         def row(label: str) -> list[str]:
@@ -174,6 +177,6 @@ if __name__ == "__main__":
         "fitted": partial(growth, cases={"gae, fitted, 2,000n pairs": ("bare", write_pairs)}),
         "scoring": scoring,
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))
