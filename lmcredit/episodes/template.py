@@ -9,6 +9,7 @@ place and look for it.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -144,9 +145,13 @@ class Template:
             if opened:
                 content = content.lstrip().removeprefix(_shared(opened, content.lstrip()))
             marked = self._added(history, context, message | {"content": _MARK})[0]
-            text = content + marked.partition(_MARK)[2]
-        for name in filter(None, ("content", key)):
-            if (message[name] if key else content).strip() not in text:
+            text = content + _after(marked, _MARK)
+        # What a template writes may depend on the turns before, so this very turn is checked too.
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(text.count(name) < count for name, count in Counter(names).items()):
+            raise _unwritten("tool_calls")
+        for name in ("content", key) if key else ():
+            if message[name].strip() not in text:
                 raise _unwritten(name)
         return text
 

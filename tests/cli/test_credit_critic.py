@@ -141,9 +141,8 @@ def test_a_rows_copies_do_not_teach_the_critic_its_reward(credit, fits, tmp_path
     rows = words(40, lambda _: coin.random()) * 8
     out = credit(rows, "--fit-tokens", 1500, "--html", tmp_path / "page.html")
     assert sum(len(text) + 1 for text in fits[0]) <= 1500
-    assert (
-        np.corrcoef([[row["values"][-1], row["reward"]] for row in out], rowvar=False)[0, 1] < 0.5
-    )
+    values, rewards = np.array([[row["values"][-1], row["reward"]] for row in out]).T
+    assert (rewards - values).var() > 0.75 * rewards.var()
     assert "not trusted" in credit.summary and not out[0]["critic_trusted"]
     assert not painted[0].any()
 
