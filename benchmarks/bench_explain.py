@@ -1,8 +1,10 @@
 """`explain` against the truth, beside `sampled_values` at equal sampled tokens.
 
-Arguments pick among: tiny, sentiment, arithmetic. The last two need `benchmarks.truth`.
+Arguments pick among: tiny, planted, scale, sentiment, arithmetic. The last two need
+`benchmarks.truth`.
 """
 
+import random
 import sys
 import time
 import zlib
@@ -89,6 +91,76 @@ def tiny_rows(seeds: range) -> Iterator[list[str]]:
             ]
 
 
+class Gate:
+    """Three turns. Only the one numbered `deciding` counts: it must hold an a."""
+
+    def __init__(self, deciding: int) -> None:
+        self.deciding, self.said = deciding, list[str]()
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        self.said.append(text)
+        over = len(self.said) == 3
+        return "d", float(over and "a" in self.said[self.deciding]), over
+
+
+def planted_rows() -> Iterator[list[str]]:
+    options: dict[str, Any] = {"on_truncation": "end", "seed": 100, "progress": False}
+    model, chance = letter_model(100, 0.3, ends=False), random.Random(100)
+    episodes = model.sample([[1]], DEPTH, 100, seed=100)
+    for name, draw in [("normal", chance.gauss), ("1 in 5", lambda: chance.random() < 0.2)]:
+        credit = lc.explain(
+            model,
+            episodes,
+            lambda texts, draw=draw: [draw() for _ in texts],
+            max_new_tokens=DEPTH,
+            budget=300,
+            **options,
+        )
+        yield [
+            f"Tokens coloured by pure noise ({name})",
+            f"{credit.stands_out[credit.mask].float().mean():.1%}",
+        ]
+
+    deciding = [0, 1, 2] * 33
+    rules: dict[str, Any] = {"max_turns": 3, "max_new_tokens": 40, "stop_token_ids": [3]}
+    gates, columns = list(map(Gate, deciding)), {"deciding": deciding}
+    played = lc.interact(model, ["a"] * len(gates), gates, columns=columns, seed=100, **rules)
+    for budget in (600, 2000):
+        credit = lc.explain(
+            model, played.episodes, None, environment=Gate, budget=budget, **rules, **options
+        )
+        on_top = credit.sums("turn").advantages.abs().argmax(1) == torch.tensor(deciding)
+        yield [f"The deciding turn is on top, from {budget} tokens", f"{on_top.float().mean():.0%}"]
+
+
+def scale_rows() -> Iterator[list[str]]:
+    import resource  # Unix only
+
+    model = letter_model(100, 0.5, ends=False)
+    for count, length, budget in [
+        (300, 10, 100),
+        (3000, 10, 100),
+        (1, 100, 2000),
+        (1, 1000, 20_000),
+    ]:
+        episodes, start = model.sample([[1]], length, count, seed=100), time.process_time()
+        options: dict[str, Any] = {
+            "max_new_tokens": length,
+            "on_truncation": "end",
+            "budget": budget,
+        }
+        lc.explain(
+            model, episodes, lambda texts: [t.count("a") for t in texts], progress=False, **options
+        )
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        yield [
+            f"{count}×{length}",
+            f"{budget}",
+            f"{time.process_time() - start:.1f}",
+            f"{peak:.0f}",
+        ]
+
+
 def real_rows(
     name: str, budgets: list[int], samples: list[int], repeats: int
 ) -> Iterator[list[str]]:
@@ -125,7 +197,7 @@ def real_rows(
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["tiny", "sentiment", "arithmetic"]
+    parts = sys.argv[1:] or ["tiny", "planted", "scale", "sentiment", "arithmetic"]
     if "tiny" in parts:
         header = [
             "Reward",
@@ -143,6 +215,12 @@ if __name__ == "__main__":
         "Squared error",
         "Advantage R²",
     ]
+    if "planted" in parts:
+        print_table("Planted answers", ["Check", "Share"], planted_rows())
+    if "scale" in parts:
+        print_table(
+            "Scale", ["Episodes × tokens", "Budget", "CPU seconds", "Peak MiB"], scale_rows()
+        )
     if "sentiment" in parts:
         print_table(
             "distilgpt2, sentiment", header, real_rows("sentiment", [1100, 300, 100], [1], 1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmcredit as lc
-from benchmarks.bench_explain import resampled
+from benchmarks.bench_explain import Gate, resampled
 from benchmarks.enumerable import exact_advantages, exact_values, letter_model
 from lmcredit.credit.smoothing import Normal, smooth
 
@@ -244,18 +244,6 @@ def test_the_smoother_equals_a_dense_solve():
         )
     shared = found.values.variance[1] * found.links[1:5].prod()
     assert shared == pytest.approx(values[1] @ covariance @ values[5])
-
-
-class Gate:
-    """Three turns. Only the one numbered `deciding` counts: it must hold an a."""
-
-    def __init__(self, deciding):
-        self.deciding, self.said = deciding, []
-
-    def step(self, text):
-        self.said.append(text)
-        over = len(self.said) == 3
-        return "d", float(over and "a" in self.said[self.deciding]), over
 
 
 def test_the_deciding_turn_is_on_top():
