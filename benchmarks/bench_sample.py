@@ -1,15 +1,28 @@
-"""`sample` beside `generate` plus one scoring pass, in action tokens a second."""
+"""`sample` beside its peers. Name some of the parts at the bottom, or none for all.
 
+`shape` and `lengths` use random weights, need no network, and run on CUDA if there is any.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 import lmcredit as lc
-from benchmarks.timing import print_table
-from lmcredit.credit.demo import sentence_ends
+from benchmarks.timing import duration, print_table
+from lmcredit.episodes.prompts import encode_prompts
+from lmcredit.episodes.record import Sampling
+from lmcredit.model.batching import left_padded
+from lmcredit.model.forking import Fork
 
 OPENINGS = [
     "The train left the station and",
@@ -31,26 +44,68 @@ QUESTIONS = [
     "Give me a tip for sleeping better.",
     "Who wrote Hamlet?",
 ]
-SAMPLES, LIMIT, ROUNDS = 8, 48, 2
+SAMPLES, LIMIT = 8, 48
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def smollm2_shape(dtype: torch.dtype = torch.float32, device: str = DEVICE) -> lc.ActorCritic:
+    """Random weights in SmolLM2-135M's shape. It takes token ids, and hardly ever stops."""
+    config = LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    lm = LlamaForCausalLM(config).eval().to(device, dtype)
+    return lc.ActorCritic(lm, SimpleNamespace(pad_token_id=2, eos_token_id=2), None)
+
+
+def random_ids(rows: int, length: int) -> list[list[int]]:
+    return torch.randint(3, 49152, (rows, length)).tolist()
+
+
+def timed(run: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
+    """The result, and the seconds until the device had finished."""
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = run(*arguments, **options)
+    wait()
+    return result, time.perf_counter() - start
+
+
+def sentence_ends(tokenizer: Any) -> list[int]:
+    """Every token that ends a sentence or a line."""
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    return [token for token, piece in enumerate(pieces) if re.search(r"[.!?\n]", piece)]
+
+
+def sample(model: lc.ActorCritic, prompts: Any, samples: int, limit: int, stops: Any = ()) -> int:
+    return int(model.sample(prompts, limit, samples, 1.0, stops, progress=False).mask.sum())
 
 
 @torch.no_grad()
-def generate_and_score(model: lc.ActorCritic, prompts: list[Any], stops: list[int]) -> int:
-    """The usual way, at its best: float32, a cache, no filters, logits only where needed."""
-    lm, tokenizer = model.lm, model.tokenizer
-    if not isinstance(prompts[0], str):
-        prompts = tokenizer.apply_chat_template(prompts, tokenize=False, add_generation_prompt=True)
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt").to(lm.device)
-    lm.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=tokenizer.pad_token_id)
-    ids = lm.generate(
-        **batch, do_sample=True, top_k=0, max_new_tokens=LIMIT, num_return_sequences=SAMPLES
-    )
-    completions = ids[:, batch["input_ids"].shape[1] :]
+def generate_and_score(
+    model: lc.ActorCritic, prompts: list[list[int]], samples: int, limit: int, stops: list[int]
+) -> int:
+    """The usual way, at its best: a cache, no filters, and logits only where needed."""
+    lm, (ids, present) = model.lm, left_padded(prompts, model.device)
+    config = lm.generation_config
+    lm.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
+    options = {"do_sample": True, "top_k": 0, "num_return_sequences": samples}
+    whole = lm.generate(ids, attention_mask=present.long(), max_new_tokens=limit, **options)
+    lm.generation_config = config
+    completions = whole[:, ids.shape[1] :]
     mask, _ = lc.completion_mask(completions, stops)
-    attention = torch.cat([batch["attention_mask"].repeat_interleave(SAMPLES, 0), mask], dim=1)
+    attention = torch.cat([present.repeat_interleave(samples, 0), mask], dim=1).long()
     logits = lm(
-        input_ids=ids,
+        input_ids=whole,
         attention_mask=attention,
         position_ids=(attention.cumsum(1) - 1).clamp(min=0),
         logits_to_keep=completions.shape[1] + 1,
@@ -61,42 +116,102 @@ def generate_and_score(model: lc.ActorCritic, prompts: list[Any], stops: list[in
     return int(mask.sum())
 
 
-def compare(model: lc.ActorCritic, prompts: list[Any], extra_stops: list[int]) -> list[str]:
-    stops, config = sorted(model.stop_ids(extra_stops)), model.lm.generation_config
-    contenders: list[Callable[[], int]] = [
-        lambda: int(model.sample(prompts, LIMIT, SAMPLES, stop_token_ids=stops).mask.sum()),
-        lambda: generate_and_score(model, prompts, stops),
-    ]
-    model.sample(prompts, 2, SAMPLES)  # warm-up
-    totals = torch.zeros(2, 2)
-    for seed in range(ROUNDS):
-        for total, run in zip(totals, contenders, strict=True):
-            torch.manual_seed(seed)
-            start = time.perf_counter()
-            tokens = run()
-            total += torch.tensor([tokens, time.perf_counter() - start])
-    model.lm.generation_config = config
-    ours, theirs = totals[:, 0] / totals[:, 1]
-    length = totals[0, 0] / (ROUNDS * SAMPLES * len(prompts))
+def compare(
+    model: lc.ActorCritic, prompts: list[Any], more_stops: Any = (), samples: int = SAMPLES
+) -> list[str]:
+    ids, stops = encode_prompts(model.tokenizer, prompts), sorted(model.stop_ids(more_stops))
+    results = []
+    for way in (sample, generate_and_score):
+        way(model, ids, samples, LIMIT if DEVICE == "cuda" else 1, stops)  # warm-up
+        torch.manual_seed(0)
+        results.append(timed(way, model, ids, samples, LIMIT, stops))
+    ours, theirs = (tokens / seconds for tokens, seconds in results)
+    length = results[0][0] / (samples * len(ids))
     return [f"{length:.0f}", f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}×"]
 
 
-def rows() -> Any:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2", device=device)
-    yield "distilgpt2", "8×8, to end of text", *compare(model, OPENINGS, [])
-    yield (
-        "distilgpt2",
-        "8×8, one sentence",
-        *compare(model, OPENINGS, sentence_ends(model.tokenizer)),
-    )
-    yield "distilgpt2", "2×8, to end of text", *compare(model, OPENINGS[:2], [])
-    model = lc.ActorCritic.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", device=device)
+def beside_generate(name: str, rows: Iterator[list[str]]) -> None:
+    header = ["Prompts × samples", "Mean length", "sample", "generate + score", "Lead"]
+    print_table(f"{name} on {DEVICE}, action tokens a second (limit {LIMIT})", header, rows)
+
+
+def distilgpt2() -> None:
+    model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2", device=DEVICE)
+    cases = {
+        "8×8, to end of text": (OPENINGS, []),
+        "8×8, one sentence": (OPENINGS, sentence_ends(model.tokenizer)),
+        "2×8, to end of text": (OPENINGS[:2], []),
+    }
+    beside_generate("distilgpt2", ([name, *compare(model, *cases[name])] for name in cases))
+
+
+def smollm2() -> None:
+    model = lc.ActorCritic.from_pretrained(SMOLLM2, device=DEVICE)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    yield "SmolLM2-135M", "8×8 chats", *compare(model, chats, [])
-    yield "SmolLM2-135M", "2×8 chats", *compare(model, chats[:2], [])
+    beside_generate("SmolLM2-135M", ([f"{n}×8 chats", *compare(model, chats[:n])] for n in (8, 2)))
+
+
+def shape() -> None:
+    large = DEVICE == "cuda"
+    for dtype in (torch.float32, torch.bfloat16)[: 1 + large]:
+        model, sizes = smollm2_shape(dtype), [(1, 1), (2, 8), (8, 8), (32, 8)][: 2 + 2 * large]
+        rows = ([f"{n}×{k}", *compare(model, random_ids(n, 32), (), k)] for n, k in sizes)
+        beside_generate(f"SmolLM2's shape in {dtype}", rows)
+
+
+def llama() -> None:
+    """Both read an 8-token prompt for each row and write 48 tokens. Only we also draw them."""
+    from benchmarks.llama_cpp import program, write_gguf
+
+    if (peer := program("llama-batched-bench")) is None:
+        print("\nllama-batched-bench is not installed; `make llama` installs it")
+        return
+    model, threads = smollm2_shape(device="cpu"), torch.get_num_threads()
+    sample(model, random_ids(4, 8), 1, 2)  # warm-up
+
+    def row(count: int, path: Path) -> list[str]:
+        options = f"-c 4096 -npp 8 -ntg {LIMIT} -npl {count} -t {threads} --output-format jsonl"
+        command = [peer, "-m", str(path), *options.split()]
+        output = subprocess.run(command, capture_output=True, text=True, check=True)
+        report = re.search(r'{"n_kv_max.*}', output.stdout + output.stderr)
+        assert report, output.stderr
+        theirs = count * LIMIT / json.loads(report[0])["t"]
+        tokens, seconds = timed(sample, model, random_ids(count, 8), 1, LIMIT)
+        ours = tokens / seconds
+        return [str(count), f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}×"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model.lm, AutoTokenizer.from_pretrained(SMOLLM2), path := Path(folder, "m.gguf"))
+        title = f"SmolLM2's shape in float32 on {threads} threads, tokens a second"
+        rows = (row(count, path) for count in (1, 4, 16, 64))
+        print_table(title, ["Rows", "sample", "llama.cpp", "Lead"], rows)
+
+
+def lengths() -> None:
+    """Rows of unlike lengths: one long prompt among short ones, and an episode's forks."""
+    model, short, long = smollm2_shape(), random_ids(40, 2), random_ids(1, 800)
+    sample(model, short, 1, 2)  # warm-up
+
+    def mixed(limit: int) -> list[str]:
+        *apart, together = (
+            timed(sample, model, p, 1, limit)[1] for p in (short, long, short + long)
+        )
+        return [str(limit), *map(duration, (*apart, together)), f"{together / sum(apart):.2f}×"]
+
+    header = ["New tokens", "40 of 2 tokens", "1 of 800", "Together", "Over their sum"]
+    print_table("One long prompt among short ones", header, map(mixed, (2, 24)))
+
+    prompt, episode = random_ids(2, LIMIT)
+    forks = [Fork(prompt, episode[:t], LIMIT - t, episode[t]) for t in range(LIMIT)] * 2
+    (completions, _), seconds = timed(model.sample_forks, forks, 1.0, Sampling())
+    tokens, best = timed(sample, model, [prompt], len(forks), LIMIT)
+    speeds = sum(map(len, completions)) / seconds, tokens / best
+    cells = [f"{speeds[0]:.0f}", f"{speeds[1]:.0f}", f"{speeds[0] / speeds[1]:.0%}"]
+    header = ["Two forks at each position", f"sample, {len(forks)} rows", "Share"]
+    print_table(f"One episode of {LIMIT} tokens, tokens a second", header, [cells])
 
 
 if __name__ == "__main__":
-    header = ["Model", "Prompts × samples", "Mean length", "sample", "generate + score", "Lead"]
-    print_table(f"Sampling, action tokens a second (limit {LIMIT})", header, rows())
+    parts = {part.__name__: part for part in (distilgpt2, smollm2, llama, lengths, shape)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,15 +1,23 @@
-"""`score` with its backward pass, beside the plain way that builds all the logits."""
+"""`score` with its backward pass, beside the plain way that builds all the logits.
+
+Name some of the `BATCHES`, or none for all. On CUDA the model is random, in SmolLM2's shape, and
+needs no network.
+"""
 
 import multiprocessing
 import resource
-import time
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import lmcredit as lc
+from benchmarks.bench_sample import DEVICE, smollm2_shape, timed
 from benchmarks.timing import duration, print_table
+
+MODEL = "distilgpt2" if DEVICE == "cpu" else "SmolLM2's shape on CUDA"
+BATCHES = {"small": (8, 64, 8), "long": (16, 512, 8), "shared": (32, 160, 128)}
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -19,12 +27,15 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, 
 
 
 def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    return function(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    result = function(*arguments)
+    on_gpu = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_initialized() else 0
+    return result, on_gpu or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def step(way: str, rows: int, width: int, prompt: int) -> float:
     """Rows of `width` tokens, of which the first `prompt` are shared by groups of 8."""
-    model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2")
+    on_cpu = DEVICE == "cpu"
+    model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2") if on_cpu else smollm2_shape()
 
     def ours(ids: torch.Tensor) -> torch.Tensor:
         parts = ids[:, :prompt].tolist(), ids[:, prompt:].tolist()
@@ -39,13 +50,11 @@ def step(way: str, rows: int, width: int, prompt: int) -> float:
         )
 
     run = ours if way == "ours" else plain
-    run(torch.randint(50_000, (1, prompt + 8))).mean().backward()
-    ids = torch.randint(50_000, (rows, width))
+    ids = torch.randint(49_000, (rows, width), device=DEVICE)
     ids[:, :prompt] = ids[::8, :prompt].repeat_interleave(8, 0)
+    run(ids[:1, : prompt + 8] if on_cpu else ids).mean().backward()  # warm-up
     model.zero_grad()
-    start = time.perf_counter()
-    run(ids).mean().backward()
-    return time.perf_counter() - start
+    return timed(lambda: run(ids).mean().backward())[1]
 
 
 def comparison(ours: tuple[float, float], theirs: tuple[float, float]) -> list[str]:
@@ -56,13 +65,13 @@ def comparison(ours: tuple[float, float], theirs: tuple[float, float]) -> list[s
 
 if __name__ == "__main__":
     print_table(
-        "Scoring and its backward pass on distilgpt2",
+        f"Scoring and its backward pass, {MODEL}",
         ["Batch", "score", "Full logits", "Lead", "Share of the memory"],
         (
             [
                 f"{b}×{t}, {p} of them prompt",
                 *comparison(*(in_own_process(step, way, b, t, p) for way in ("ours", "plain"))),
             ]
-            for b, t, p in [(8, 64, 8), (16, 512, 8), (32, 160, 128)]
+            for b, t, p in (BATCHES[name] for name in sys.argv[1:] or BATCHES)
         ),
     )

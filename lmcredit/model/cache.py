@@ -135,7 +135,8 @@ class RollingCache:
 
 
 class _InPlaceLayer(DynamicLayer):
-    """`keys` and `values` are views of larger buffers, so a step copies only its own token."""
+    """`keys` and `values` are views of larger buffers, so a step copies only its own token, where
+    transformers' layer copies the whole cache."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -168,8 +169,8 @@ class _InPlaceLayer(DynamicLayer):
     ) -> None:
         """Copy (rows, columns) to their new place, in new buffers of `shape` if asked."""
         self.shape, sources = shape, self.buffers
-        if anew:
-            self.buffers = [self._allocate(buffer) for buffer in sources]
+        if anew and sources:  # the views are renewed too, or they would keep the old buffers alive
+            self.keys, self.values = self.buffers = [self._allocate(like) for like in sources]
         for source, target in zip(sources, self.buffers, strict=True):
             target[new[0], :, new[1]] = source[old[0], :, old[1]]
 
@@ -178,5 +179,6 @@ class _InPlaceLayer(DynamicLayer):
         shape = torch.Size([self.shape[0], like.shape[1], self.shape[1], like.shape[3]])
         if not like.is_cpu:
             return like.new_zeros(shape)
+        # NumPy's zeros come in huge pages: a 128-row SmolLM2 cache took 0.2 s to fill, not 0.5.
         raw = np.zeros(shape.numel() * like.element_size(), np.uint8)
         return torch.from_numpy(raw).view(like.dtype).view(shape)

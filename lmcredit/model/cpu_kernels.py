@@ -1,7 +1,7 @@
 """The same float32 arithmetic through faster CPU kernels.
 
-torch sends matrix products to a BLAS that can be several times slower than the oneDNN it also
-ships. The model's own code still runs; only its linear layers and spelt-out GELU are redirected.
+torch sends matrix products to a BLAS that can be slower than the oneDNN it also ships. The model's
+own code still runs; only its linear layers and spelt-out GELU are redirected.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from lmcredit.model.private import onednn_linear
 
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
+_FEWEST_ROWS = 4  # at 1 and 2 rows the BLAS took 0.8 and 0.6 of oneDNN's time on SmolLM2
 
 
 def _suits(weight: Tensor) -> bool:
@@ -55,7 +56,8 @@ class _Linear(torch.autograd.Function):
 def _linear(module: Any, x: Tensor) -> Tensor:
     weight, bias = module.weight, module.bias  # read now: a hook may have just renewed them
     weight = weight.T if type(module) is Conv1D else weight
-    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or not x.numel():
+    few = x.numel() < _FEWEST_ROWS * x.shape[-1]
+    if few or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
 

@@ -78,7 +78,7 @@ def _filtered(scaled: Tensor, sampling: Sampling) -> Tensor:
         return torch.full_like(scaled, -math.inf).scatter_(1, scaled.argmax(1, keepdim=True), 0)
     if 0 < sampling.top_k < scaled.shape[1]:
         rising = scaled.topk(sampling.top_k).values.flip(1)
-    elif scaled.is_cpu:
+    elif scaled.is_cpu:  # NumPy sorted 64 × 49,152 logits in 21 ms, and torch in 347
         rising = torch.from_numpy(np.sort(scaled.numpy()))
     else:
         rising = scaled.sort().values
