@@ -5,14 +5,12 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from lmcredit.backends.layout import result_dtype
@@ -21,6 +19,7 @@ from lmcredit.episodes.record import Columns, Episodes, Sampling
 from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel, storage
 from lmcredit.model.attachments import evaluating, exclusive, input_device
+from lmcredit.model.batching import unpack
 from lmcredit.model.decoding import CachedDecoder, Decoder, choose_decoder
 from lmcredit.model.drawing import require_numbers
 from lmcredit.model.forking import Continuations, Fork, Odds, Rule, require_forks_fit
@@ -31,10 +30,10 @@ from lmcredit.model.forward import (
     read_episodes,
     skipping_above,
 )
-from lmcredit.model.heads import HEADS, ValueHead, kind_of, layers_of
+from lmcredit.model.heads import HEADS, ValueHead, layers_of, split_values
 from lmcredit.model.logprobs import token_logprobs, token_odds
 from lmcredit.model.request import Request, end_tokens
-from lmcredit.model.sampling import Draft, write
+from lmcredit.model.sampling import recorded, write
 
 
 class Scored(NamedTuple):
@@ -90,24 +89,12 @@ class ActorCritic(nn.Module):
         if isinstance(value_head, str):
             checks.check_choice("value_head", value_head, ("saved", *HEADS))
         lm, tokenizer, other_heads = storage.load_lm(name, dtype, **options)
-        wanted = value_head == "saved" or isinstance(value_head, nn.Module)
-        saved = storage.load_head(name, **options) if wanted else None
-        if value_head == "saved":
-            if other_heads and not saved:
-                raise ValueError(
-                    f"{name} holds another library's head ({other_heads[0]}), which would be"
-                    " dropped. Pass value_head='pooled' or None to use its language model alone"
-                )
-            value_head = saved.kind if saved else "pooled"
-            if value_head not in HEADS:
-                raise ValueError(
-                    f"the saved head is of your own {value_head}; pass one as value_head"
-                )
-        model = cls(lm if device is None else lm.to(device), tokenizer, value_head)
-        if saved and saved.kind == kind_of(model.value_head):
+        head, saved = storage.choose_head(name, value_head, other_heads, **options)
+        model = cls(lm if device is None else lm.to(device), tokenizer, head)
+        if saved:
             saved.load_into(model.value_head, lm)
-        if isinstance(value_head, nn.Module):
-            value_head.to(model.device)
+        if isinstance(head, nn.Module):
+            head.to(model.device)
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -122,7 +109,7 @@ class ActorCritic(nn.Module):
         """Replace only the value head, in a folder that holds this model."""
         if self.value_head is None:
             raise ValueError("this model has no value head")
-        storage.save_head(self.value_head, Path(folder), self.lm)
+        storage.save_head(self.lm, self.value_head, Path(folder))
 
     def new_head(self, kind: str) -> ValueHead:
         """An untrained head for this model: the same one in every process."""
@@ -201,43 +188,13 @@ class ActorCritic(nn.Module):
             tools=tools,
         )
         generator = None if seed is None else torch.Generator().manual_seed(operator.index(seed))
-        count, order, parts = len(request.forks), [], []
-        bar = tqdm(
-            total=count, desc="sampling", unit="row", leave=False, delay=1, disable=not progress
-        )
-        with evaluating(self.lm), bar:
+        style: dict[str, Any] = {"desc": "sampling", "unit": "row", "leave": False, "delay": 1}
+        with evaluating(self.lm):
             decoder = self.decoder_class(self.lm, layers_of(self.value_head))
-            finished = write(decoder, request.forks, request.rule, generator, batch_size)
-            while drafts := list(islice(finished, 64)):
-                parts.append(self._episodes(drafts, result_dtype(decoder.logits)))
-                order += [draft.number for draft in drafts]
-                bar.update(len(drafts))
-        return request.labelled(Episodes.concat(parts)[torch.tensor(order).argsort()])
-
-    def _episodes(self, drafts: list[Draft], dtype: torch.dtype) -> Episodes:
-        episodes = Episodes.from_ids(
-            [draft.fork.context for draft in drafts],
-            [draft.tokens for draft in drafts],
-            self.tokenizer,
-            truncated=[draft.truncated for draft in drafts],
-        ).to(self.device)
-
-        def table(rows: Iterable[list[float]]) -> Tensor:
-            return _unpack(
-                torch.tensor([x for row in rows for x in row], dtype=dtype), episodes.mask
-            )
-
-        episodes = dataclasses.replace(
-            episodes,
-            logprobs=table(draft.logprobs for draft in drafts),
-            sampling_logprobs=table(draft.sampling_logprobs for draft in drafts),
-        )
-        if self.value_head is None:
-            return episodes
-        states = pad_sequence([torch.stack(draft.states) for draft in drafts], batch_first=True)
-        states = pad(states, (0, 0, 0, episodes.mask.shape[1] + 1 - states.shape[1]))
-        values, bootstrap = split_values(self.value_head(states), episodes)
-        return dataclasses.replace(episodes, values=values, bootstrap=bootstrap)
+            drafts = write(decoder, request.forks, request.rule, generator, batch_size)
+            with tqdm(drafts, total=len(request.forks), disable=not progress, **style) as counted:
+                episodes = recorded(counted, decoder, self.tokenizer, self.value_head)
+        return request.labelled(episodes)
 
     @torch.no_grad()
     def sample_forks(
@@ -278,7 +235,7 @@ class ActorCritic(nn.Module):
             with evaluating(self.lm):
                 reading, tokens = _at_actions(*self.read(part, ()), part)
                 flat = token_odds(self.lm, reading, tokens, part.temperature, part.sampling)
-            parts.append(_unpack(torch.stack(flat, 1), part.mask))
+            parts.append(unpack(torch.stack(flat, 1), part.mask))
             order += rows
         taken, other = torch.cat(parts)[torch.tensor(order).argsort()].unbind(2)
         return Odds(taken, other.where(episodes.mask.to(self.device), -math.inf))
@@ -302,13 +259,13 @@ class ActorCritic(nn.Module):
         require_numbers(logprobs)
         values = bootstrap = None
         if self.value_head is not None:
-            states = _unpack(reading.states.detach() if detach_critic else reading.states, seen)
+            states = unpack(reading.states.detach() if detach_critic else reading.states, seen)
             values, bootstrap = split_values(self.value_head(states), episodes)
         return Scored(
-            _unpack(logprobs, episodes.mask),
+            unpack(logprobs, episodes.mask),
             values,
             bootstrap,
-            _unpack(entropies, episodes.mask) if entropy else None,
+            unpack(entropies, episodes.mask) if entropy else None,
         )
 
     forward = score
@@ -330,7 +287,7 @@ class ActorCritic(nn.Module):
             raise ValueError("this model has no value head")
 
         def renewed(part: Episodes) -> Episodes:
-            states = _unpack(*self.hidden_states(part))
+            states = unpack(*self.hidden_states(part))
             values, bootstrap = split_values(self.value_head(states), part)
             return dataclasses.replace(part, values=values, bootstrap=bootstrap)
 
@@ -400,19 +357,3 @@ def _at_actions(reading: Reading, seen: Tensor, episodes: Episodes) -> tuple[Rea
     """The states at which the policy chose, and the tokens that it chose."""
     features = reading.features[pad(episodes.mask, (0, 1))[seen]]
     return Reading(features, features[:, :0], reading.head_dtype), episodes.token_ids[episodes.mask]
-
-
-def split_values(of_states: Tensor, episodes: Episodes) -> tuple[Tensor, Tensor]:
-    """A head's output `[B, T + 1]` as the values at the actions and the bootstrap."""
-    if of_states.shape != (shape := (len(episodes), episodes.mask.shape[1] + 1)):
-        raise ValueError(
-            f"the value head gave {list(of_states.shape)}; it must give [B, T + 1] = {list(shape)}"
-        )
-    of_states = of_states.to(result_dtype(of_states))
-    after = of_states.gather(1, episodes.lengths[:, None])[:, 0]
-    return of_states[:, :-1].where(episodes.mask, 0), after.where(episodes.truncated, 0)
-
-
-def _unpack(flat: Tensor, where: Tensor) -> Tensor:
-    flat = flat.to(where.device)
-    return flat.new_zeros(*where.shape, *flat.shape[1:]).index_put((where,), flat)

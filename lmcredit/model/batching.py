@@ -54,3 +54,9 @@ def trunks(prefixes: Iterable[Ids]) -> dict[Ids, list[Ids]]:
             trunk = prefix
         covered.setdefault(trunk, []).append(prefix)
     return covered
+
+
+def unpack(flat: Tensor, where: Tensor) -> Tensor:
+    """Zeros `[B, T, ...]`, with the entries of `flat` `[N, ...]` at the N places `where`."""
+    flat = flat.to(where.device)
+    return flat.new_zeros(*where.shape, *flat.shape[1:]).index_put((where,), flat)

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, layer_norm, relu
 
+from lmcredit.backends.layout import result_dtype
+from lmcredit.episodes.record import Episodes
+
 
 def layers_of(head: nn.Module | None) -> tuple[int, ...]:
     layers = () if head is None else getattr(head, "layers", None)
@@ -119,3 +122,14 @@ def kind_of(head: nn.Module) -> str:
     """Its name in `HEADS` or, for a user's own, its class's."""
     names = {kind: name for name, kind in HEADS.items()}
     return names.get(type(head), f"class {type(head).__name__}")  # type: ignore[arg-type]
+
+
+def split_values(of_states: Tensor, episodes: Episodes) -> tuple[Tensor, Tensor]:
+    """A head's output `[B, T + 1]` as the values at the actions and the bootstrap."""
+    if of_states.shape != (shape := (len(episodes), episodes.mask.shape[1] + 1)):
+        raise ValueError(
+            f"the value head gave {list(of_states.shape)}; it must give [B, T + 1] = {list(shape)}"
+        )
+    of_states = of_states.to(result_dtype(of_states))
+    after = of_states.gather(1, episodes.lengths[:, None])[:, 0]
+    return of_states[:, :-1].where(episodes.mask, 0), after.where(episodes.truncated, 0)

@@ -5,22 +5,26 @@ the batch, and one that is waiting joins it, unless that would cost more in padd
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lmcredit.backends.layout import widest_float
+from lmcredit.backends.layout import result_dtype, widest_float
+from lmcredit.episodes.record import Episodes
 from lmcredit.model import Ids
-from lmcredit.model.batching import pass_cost, trunks
+from lmcredit.model.batching import pass_cost, trunks, unpack
 from lmcredit.model.cache import Room, Stem
 from lmcredit.model.decoding import Decoder
 from lmcredit.model.drawing import choose, choose_other, require_numbers
 from lmcredit.model.forking import Fork, Rule
+from lmcredit.model.heads import split_values
 
 _TOKENS_A_ROW = 128  # the cache holds `batch_size` times this many tokens
+_RECORDED_TOKENS = 8192  # at a time
 Child = tuple[int | Stem, int]  # a row of the decoder or a stem, and the token that follows it
 
 
@@ -33,8 +37,8 @@ class Draft:
     child: Child  # what the model must read next
     length: int  # of the whole text
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # these two mean nothing at an exclusion
-    sampling_logprobs: list[float] = field(default_factory=list)
+    # (unfiltered, as drawn) for each token; neither holds for one that was drawn under an exclusion
+    logprobs: list[tuple[float, float]] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)  # before each token, and after a cut
     truncated: bool = True
 
@@ -80,14 +84,44 @@ def write(
         writing, live = live, []
         for draft, (seat, _), token, logprob, real in zip(writing, places, *drawn, strict=True):
             draft.tokens.append(token)
-            draft.logprobs.append(logprob)
-            draft.sampling_logprobs.append(real)
+            draft.logprobs.append((logprob, real))
             draft.child, draft.length = (seat, token), draft.length + 1
             draft.truncated = not rule.ends(draft.fork.written, draft.tokens)
             if draft.truncated and (draft.left or decoder.layers):  # a critic reads the last too
                 live.append(draft)
             else:
                 yield draft
+
+
+def recorded(
+    drafts: Iterable[Draft], decoder: Decoder, tokenizer: Any, head: nn.Module | None
+) -> Episodes:
+    """The drafts as episodes, in their forks' order. States are held only until they are valued."""
+
+    def record(chunk: list[Draft]) -> Episodes:
+        contexts, tokens = [d.fork.context for d in chunk], [d.tokens for d in chunk]
+        cut = [draft.truncated for draft in chunk]
+        part = Episodes.from_ids(contexts, tokens, tokenizer, truncated=cut).to(decoder.device)
+        pairs = [pair for draft in chunk for pair in draft.logprobs]
+        both = unpack(torch.tensor(pairs, dtype=result_dtype(decoder.logits)), part.mask)
+        part = replace(part, logprobs=both[..., 0], sampling_logprobs=both[..., 1])
+        if head is None:
+            return part
+        places = torch.arange(part.mask.shape[1] + 1, device=decoder.device)
+        states = torch.stack([state for draft in chunk for state in draft.states])
+        seen = places < (part.lengths + part.truncated)[:, None]
+        values, bootstrap = split_values(head(unpack(states, seen)), part)
+        return replace(part, values=values, bootstrap=bootstrap)
+
+    order, parts, chunk = [], [], []
+    for draft in drafts:
+        order.append(draft.number)
+        chunk.append(draft)
+        if len(chunk) * draft.fork.limit >= _RECORDED_TOKENS:
+            parts.append(record(chunk))
+            chunk = []
+    parts += [record(chunk)] if chunk else []
+    return Episodes.concat(parts)[torch.tensor(order).argsort()]
 
 
 def _stratify(uniforms: Tensor, live: list[Draft]) -> Tensor:

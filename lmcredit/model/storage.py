@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lmcredit.model import LanguageModel, head_file
 from lmcredit.model.folders import finish_saving, replacing
 from lmcredit.model.head_file import HEAD_FILE, SavedHead, read_head
+from lmcredit.model.heads import HEADS, kind_of
 
 PREVIOUS_HEAD_FILE = "value_head.previous.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -71,6 +72,27 @@ def load_lm(name: str | Path, dtype: torch.dtype, **options: Any) -> Loaded:
     return Loaded(lm, tokenizer, sorted(k for k in notes["unexpected_keys"] if k.startswith(heads)))
 
 
+def choose_head(
+    name: str | Path, asked: str | nn.Module | None, other_heads: list[str], **options: Any
+) -> tuple[str | nn.Module | None, SavedHead | None]:
+    """The head to give a loaded model, and the saved weights that go into it."""
+    if isinstance(asked, nn.Module):
+        saved = load_head(name, **options)
+        return asked, saved if saved and saved.kind == kind_of(asked) else None
+    if asked != "saved":
+        return asked, None
+    if saved := load_head(name, **options):
+        if saved.kind not in HEADS:
+            raise ValueError(f"the saved head is of your own {saved.kind}; pass one as value_head")
+        return saved.kind, saved
+    if other_heads:
+        raise ValueError(
+            f"{name} holds another library's head ({other_heads[0]}), which would be dropped."
+            " Pass value_head='pooled' or None to use its language model alone"
+        )
+    return "pooled", None
+
+
 def load_head(name: str | Path, **options: Any) -> SavedHead | None:
     """The head saved with a model, or None if there is known to be none."""
     try:
@@ -102,9 +124,9 @@ def save(lm: LanguageModel, tokenizer: Any, head: nn.Module | None, folder: Path
             _keep_head(read_head(folder / HEAD_FILE), lm, draft)
 
 
-def save_head(head: nn.Module, folder: Path, lm: LanguageModel = None) -> None:
+def save_head(lm: LanguageModel, head: nn.Module, folder: Path) -> None:
     with replacing(folder) as (draft, _):
-        _write_head(head, lm or nn.Module(), draft)
+        _write_head(head, lm, draft)
 
 
 def _write_head(head: nn.Module, lm: LanguageModel, folder: Path) -> None:

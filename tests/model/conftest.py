@@ -10,8 +10,10 @@ def device(request):
 
 
 @pytest.fixture
-def build(tiny_model, device):
-    """`tiny_model`, on each device that there is."""
+def build(tiny_model, device, monkeypatch):
+    """`tiny_model` on each device that there is, with short prompts worth sharing on all."""
+    for module in ("batching", "forward"):
+        monkeypatch.setattr(f"lmcredit.model.{module}.pass_cost", lambda device: 96)
     return lambda *given, **settings: tiny_model(*given, **settings).to(device)
 
 

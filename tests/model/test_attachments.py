@@ -39,7 +39,8 @@ def test_autocast_gives_the_gradient_of_a_plain_pass(build, logprobs, device):
 
 def test_autocast_inside_the_forward_reaches_the_head(build, logprobs, device):
     model = build("phi")
-    model.lm.lm_head.bias.data += 200
+    model.lm.lm_head.weight.data.zero_()
+    model.lm.lm_head.bias.data.copy_(200 + torch.arange(258) / 100)  # bfloat16 rounds these
     model.lm.forward = torch.autocast(device, torch.bfloat16)(
         model.lm.forward
     )  # as accelerate does

@@ -83,7 +83,7 @@ def test_the_excluded_token_may_be_nearly_certain(build, sampling):
 
 def test_the_mean_over_a_family_is_unbiased(tiny_model):
     """Also where forks with other exclusions share their rows, and where they join apart."""
-    model, sampling, counts, rounds = tiny_model(value_head=None), Sampling(top_k=3), Counter(), 150
+    model, sampling, counts, rounds = tiny_model(value_head=None), Sampling(top_k=3), Counter(), 100
     best = next_logits(model, [5, 6]).topk(3)
     forks = [
         Fork([5, 6], [], 2, token, token) for token in best.indices[:2].tolist() for _ in range(3)

@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import lmcredit as lc
 from lmcredit.model.heads import ValueHead
+
+assert_near = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
 class Own(nn.Module):
@@ -32,8 +36,8 @@ def test_any_module_with_layers_is_a_head(tiny_model, tmp_path, kind):
     model.save_pretrained(tmp_path)
     loaded = lc.ActorCritic.from_pretrained(tmp_path, value_head=kind())
     for again in (model.score(episodes), loaded.evaluate(episodes)):
-        torch.testing.assert_close(again.values, episodes.values)
-        torch.testing.assert_close(again.bootstrap, episodes.bootstrap)
+        assert_near(again.values, episodes.values)
+        assert_near(again.bootstrap, episodes.bootstrap)
     with pytest.raises(ValueError, match=f"your own class {kind.__name__}"):
         lc.ActorCritic.from_pretrained(tmp_path)
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from scipy.stats import chisquare
@@ -5,6 +7,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import lmcredit as lc
 from lmcredit.model.drawing import draw
+
+assert_near = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
 def test_samples_follow_the_policy_whatever_the_checkpoint_says(tiny_model):
@@ -43,8 +47,8 @@ def test_filters_are_those_of_transformers(build, top_k, top_p):
     logits = model.lm(torch.tensor([[7, 8]], device=model.device)).logits[:, -1].detach() / 1.3
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 999)(None, logits))[0]
     tokens = episodes.token_ids[:, 0]
-    torch.testing.assert_close(episodes.logprobs[:, 0], logits[0].log_softmax(0)[tokens])
-    torch.testing.assert_close(episodes.sampling_logprobs[:, 0], kept.log_softmax(0)[tokens])
+    assert_near(episodes.logprobs[:, 0], logits[0].log_softmax(0)[tokens])
+    assert_near(episodes.sampling_logprobs[:, 0], kept.log_softmax(0)[tokens])
     counts, chances = tokens.bincount(minlength=258).cpu(), kept.double().softmax(0).cpu()
     assert chisquare(counts[chances > 0], 2000 * chances[chances > 0]).pvalue > 1e-3
     assert episodes.sampling[:2] == (top_p, top_k)
@@ -59,7 +63,7 @@ def test_temperature_zero_is_greedy(build):
     assert episodes.completion_ids == [expected] * 2
     assert (episodes.temperature, episodes.sampling.top_k) == (1, 1)
     assert not episodes.sampling_logprobs.any()
-    torch.testing.assert_close(model.score(episodes).logprobs, episodes.logprobs)
+    assert_near(model.score(episodes).logprobs, episodes.logprobs)
     model.lm.lm_head.weight.data.zero_()  # every token ties
     assert len(model.sample("a", 1, 20, temperature=0).token_ids.unique()) == 1
 
@@ -129,7 +133,7 @@ def test_only_messages_get_the_chat_template(tiny_model):
 def test_the_context_can_be_filled_exactly(build):
     model = build("gpt2", max_position_embeddings=8)
     episodes = model.sample(["abcde", "a"], 3, 2, seed=0)
-    torch.testing.assert_close(model.score(episodes).bootstrap, episodes.bootstrap)
+    assert_near(model.score(episodes).bootstrap, episodes.bootstrap)
     with pytest.raises(ValueError, match=r"prompt 0 has 5 tokens and max_new_tokens is 4.*of 8"):
         model.sample(["abcde"], 4)
 

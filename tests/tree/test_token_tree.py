@@ -166,6 +166,7 @@ def test_gradient_is_the_derivative(tree):
     assert (value(1e-5) - value(-1e-5)) / 2e-5 == approx((tree.gradient * direction).sum())
 
 
+@pytest.mark.integration  # it compiles two learners
 def test_tabular_learners_run_on_it(tree):
     run = tb.learn(tree.mdp, tb.MonteCarlo(gamma=1.0), episodes=50_000, policy=tree.policy, seed=0)
     assert run.v == approx(tree.values, abs=0.05)

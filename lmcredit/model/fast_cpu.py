@@ -1,2 +1,0 @@
-from lmcredit.model.attachments import evaluating as evaluating
-from lmcredit.model.attachments import redirected as redirected
