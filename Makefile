@@ -69,7 +69,9 @@ llama: .venv-llama
 
 .venv-peers/ready: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-peers/pyvenv.cfg
 	$(PEERS)/python $(PINNED) --editable ".[test]" --requirement benchmarks/requirements.txt
-	$(PEERS)/python $(PINNED) --no-deps verl==0.9.1 openrlhf==0.11.2 torchtune==0.6.1
+	$(PEERS)/python $(PINNED) --no-deps verl==0.9.1 openrlhf==0.11.2 torchtune==0.6.1 stable-baselines3==2.9.2
+# CleanRL asks for an older Python. Only its source is read.
+	$(PEERS)/python $(PINNED) --no-deps --ignore-requires-python cleanrl==1.2.0
 	@echo done > $@
 
 .venv-oldest/ready: pyproject.toml | .venv-oldest/pyvenv.cfg

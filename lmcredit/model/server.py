@@ -2,9 +2,7 @@
 
 import dataclasses
 import operator
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,14 +51,13 @@ class Server:
     ) -> None:
         checks.check_count("concurrency", concurrency)
         checks.check_number("patience", patience, low=0)
-        connection = Connection(url, api_key)
+        self._connection = connection = Connection(url, api_key, concurrency, patience)
         if isinstance(tokenizer, str | Path):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         self.tokenizer, self.vocabulary_size = tokenizer, len(tokenizer)
-        self.concurrency, self._connection = concurrency, connection
         try:
             connection.model, self.context_length = choose_model(connection, model)
-            found = probe(connection, tokenizer, concurrency)
+            found = probe(connection, tokenizer)
         except (LookupError, StopIteration) as error:
             raise ValueError(
                 f"{connection.url} does not answer as vLLM, SGLang or llama.cpp would: {error!r}"
@@ -69,7 +66,6 @@ class Server:
         self._journal = None
         if journal is not None:
             self._journal = Journal(journal, connection.model, found.fingerprint)
-        connection.patience = patience  # only now, so that a wrong address fails at once
 
     def __repr__(self) -> str:
         return f"Server({self._connection.url!r}, model={self._connection.model!r})"
@@ -179,29 +175,22 @@ class Server:
                 jobs.append(Job(key, partial(self._sampler.logprobs, text, wanted, rule)))
                 places.append((row, start + actions))
         done: dict[int, Any] = {}
-        self._run(jobs, done, lambda _: None)
+        self._run(jobs, done)
         taken = torch.zeros(episodes.mask.shape)
         for number, place in enumerate(places):
             taken[place] = torch.tensor(done[number])
         return taken
 
-    def _run(self, jobs: list[Job], done: dict[int, Any], notify: Callable[[int], object]) -> None:
-        """Fill `done` with each job's result, by its number. The first failure ends them all."""
-        abandoned = threading.Event()
+    def _run(
+        self, jobs: list[Job], done: dict[int, Any], notify: Callable[[int], Any] | None = None
+    ) -> None:
+        """Fill `done` with each job's result, by its number, so that a failure leaves those."""
 
-        def work(number: int) -> int:
-            self._connection.worker.abandoned = abandoned
+        def work(number: int) -> None:
             key, compute = jobs[number]
             done[number] = self._journal.recall(key, compute) if self._journal else compute()
-            return number
 
-        with ThreadPoolExecutor(self.concurrency) as pool:
-            try:
-                for future in as_completed([pool.submit(work, n) for n in range(len(jobs))]):
-                    notify(future.result())
-            finally:
-                abandoned.set()
-                pool.shutdown(cancel_futures=True)
+        self._connection.run(work, len(jobs), notify)
 
     def _continuations(
         self, forks: Sequence[Fork], rule: Rule, generator: torch.Generator | None, scored: bool

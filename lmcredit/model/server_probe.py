@@ -1,7 +1,6 @@
 """A few requests that find what a server's log-probs mean, or why it would give wrong credit."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from lmcredit.model.server_protocol import Connection, Draw, Reply
@@ -31,7 +30,7 @@ def choose_model(connection: Connection, name: str | None) -> tuple[str, float]:
     return name, card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx") or math.inf
 
 
-def probe(connection: Connection, tokenizer: Any, concurrency: int) -> Findings:
+def probe(connection: Connection, tokenizer: Any) -> Findings:
     prompt = tokenizer(PROMPT)["input_ids"]
     plain_token = _check_vocabulary(connection, tokenizer, prompt)
 
@@ -42,8 +41,9 @@ def probe(connection: Connection, tokenizer: Any, concurrency: int) -> Findings:
         draws = (draw(seed, 1, **settings).draws[0] for seed in range(64))
         return _ranked(next(filter(None, draws)))
 
-    with ThreadPoolExecutor(concurrency) as pool:
-        replies = list(pool.map(lambda seed: draw(seed, post_sampling_probs=False), range(16)))
+    by_seed: dict[int, Reply] = {}
+    connection.run(lambda seed: by_seed.update({seed: draw(seed, post_sampling_probs=False)}), 16)
+    replies = list(by_seed.values())
     draws = [entry for reply in replies for entry in reply.draws if entry]
     _check_draws(connection.url, replies, draws)
 

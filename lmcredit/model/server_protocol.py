@@ -6,7 +6,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -31,6 +32,7 @@ PLAIN = {
     "samplers": ["temperature", "top_k", "top_p"],
     "dynatemp_range": 0.0,
     "mirostat": 0,
+    "n_cache_reuse": 0,  # it would reuse keys that were computed after other text
     "post_sampling_probs": True,
     # Its own parser fails the whole request on bytes that are no UTF-8. This one reads nothing.
     "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
@@ -56,7 +58,7 @@ class Reply(NamedTuple):
 class Connection:
     """Retries what may pass for `patience` seconds, and keeps the key out of every error."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, concurrency: int, patience: float) -> None:
         try:
             import openai
         except ImportError:
@@ -70,17 +72,39 @@ class Connection:
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError("api_key holds a character that cannot be sent in a header")
         self.url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
-        self.patience = 0.0
-        self.model = ""
+        self.model, self._concurrency, self._patience = "", concurrency, patience
+        self._reached = False  # until then, silence means a wrong address
+        self._answers_as: list[str | None] = []
         # Given no key, the client would send the user's OPENAI_API_KEY to this server.
         self._client = openai.OpenAI(
             base_url=self.url, api_key=self._key or "none", max_retries=1, timeout=TIMEOUT
         )
         self._errors = openai.APIConnectionError, openai.APIStatusError
-        self.worker = threading.local()  # `.abandoned` is set when a thread's caller has given up
+        self._worker = threading.local()
+
+    def run(
+        self, work: Callable[[int], Any], count: int, notify: Callable[[int], Any] | None = None
+    ) -> None:
+        """`work(0)` to `work(count - 1)` on threads. The first failure ends the others' retries."""
+        abandoned = threading.Event()
+
+        def task(number: int) -> int:
+            self._worker.abandoned = abandoned
+            work(number)
+            return number
+
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            try:
+                for future in as_completed([pool.submit(task, n) for n in range(count)]):
+                    number = future.result()
+                    if notify:
+                        notify(number)
+            finally:
+                abandoned.set()
+                pool.shutdown(cancel_futures=True)
 
     def send(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        abandoned = getattr(self.worker, "abandoned", None) or threading.Event()
+        abandoned = getattr(self._worker, "abandoned", None) or threading.Event()
         deadline, pause = None, 0.5
         while not abandoned.is_set():
             try:
@@ -93,13 +117,14 @@ class Connection:
             else:
                 if not isinstance(answer, dict):
                     raise ValueError(f"{self.url} answers with no JSON; is the URL right?")
+                self._reached = True
                 return answer
             # Out here the client's error, which holds the request's headers, is no longer attached.
             message = f"{self.url}: {self.quote(said)}"
             if status not in (None, *_TRANSIENT):
                 raise (PermissionError if status in (401, 403) else ValueError)(message)
             if deadline is None:
-                deadline = time.monotonic() + self.patience
+                deadline = time.monotonic() + (self._patience if status or self._reached else 0)
             if time.monotonic() >= deadline:
                 raise ConnectionError(message)
             if pause == 4:
@@ -155,6 +180,9 @@ class Connection:
     def _choose(self, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         answer = self.send("completions", body)
         choice, usage = answer["choices"][0], answer["usage"]
+        self._answers_as = self._answers_as or [answer.get("model")]
+        if [answer.get("model")] != self._answers_as:
+            raise ValueError(f"{self.url} now serves another model: {self.quote(answer['model'])}")
         if usage["prompt_tokens"] != len(body["prompt"]):
             raise ValueError(
                 f"{self.url} read {usage['prompt_tokens']} tokens of a prompt of"

@@ -32,6 +32,11 @@ class Batch:
 class TokenCreditTrainer(GRPOTrainer):
     """`advantage_fn` maps a `Batch` to advantages `[B, T]`. Every other argument is TRL's."""
 
+    # transformers declares these more loosely than TRL fills them.
+    args: Any
+    model: Any
+    _logs: Any
+
     def __init__(self, *args: Any, advantage_fn: Callable[[Batch], Tensor], **kwargs: Any) -> None:
         if not callable(advantage_fn):
             raise TypeError("advantage_fn must be a function from a Batch to advantages [B, T]")
@@ -126,7 +131,7 @@ class TokenCreditTrainer(GRPOTrainer):
         token_ids = output["completion_ids"]
         mask = (output["completion_mask"] * output.get("tool_mask", 1)).bool()
         padded = zip(output["prompt_ids"].cpu(), output["prompt_mask"].cpu().bool(), strict=True)
-        settings = {"top_p": self.top_p, "top_k": self.top_k} | (self.args.generation_kwargs or {})
+        settings = vars(self.args) | (self.args.generation_kwargs or {})
         names = [name for name in examples[0] if name not in ("prompt", *REWARD_ARGUMENTS)]
 
         def at_actions(key: str) -> Tensor | None:

@@ -214,13 +214,29 @@ def test_a_server_of_another_kind_is_refused(imitate, model):
 
 
 def test_a_busy_server_costs_only_time(imitate, model):
-    fake = imitate()
+    fake, loading = imitate(), iter([503, 503])
+    fake.status = lambda: next(loading, 200)
     server = lc.Server(fake.url, model.tokenizer, concurrency=4)
     whole = server.sample(PROMPTS, seed=0)
     statuses = iter([200] * 5 + [429] * 10 + [503])
     fake.status = lambda: next(statuses, 200)
     assert server.sample(PROMPTS, seed=0).token_ids.equal(whole.token_ids)
     assert next(statuses, None) is None
+
+
+def test_a_server_that_comes_back_with_another_model_is_refused(imitate, model):
+    fake = imitate()
+    server, complete = lc.Server(fake.url, model.tokenizer), fake.complete
+    fake.complete = lambda asked: complete(asked) | {"model": "trigram"}
+    with pytest.raises(ValueError, match=r"another model.*trigram"):
+        server.sample("a")
+
+
+def test_an_address_where_nothing_listens_fails_without_waiting(model):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match=r"127\.0\.0\.1"):
+            lc.Server(f"http://127.0.0.1:{reserved.getsockname()[1]}", model.tokenizer)
 
 
 def test_a_failed_run_keeps_its_rows_and_resumes(imitate, model, tmp_path):
