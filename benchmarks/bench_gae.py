@@ -66,14 +66,5 @@ def rows() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    names = [
-        "lmcredit",
-        "Tianshou",
-        "rlax",
-        "TorchRL, loop",
-        "TorchRL, vec",
-        "verl",
-        "rlax, time-major",
-    ]
     leads = ["Lead on the fastest", "on verl", "on time-major"]
-    print_table("GAE on the CPU", ["Shape", *names, *leads], rows())
+    print_table("GAE on the CPU", ["Shape", *contenders(1, 2), *leads], rows())

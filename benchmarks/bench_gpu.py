@@ -1,4 +1,7 @@
-"""`gae` on CUDA through both back ends, beside verl and rl-triton where they are installed."""
+"""`gae` on CUDA through both back ends, beside verl and rl-triton where they are installed.
+
+rl-triton takes no mask, works in float32 and gives no returns. verl's time includes its whitening.
+"""
 
 import importlib.util
 import os
@@ -12,7 +15,8 @@ from benchmarks.bench_estimators import finished
 from benchmarks.timing import duration, print_table, race
 
 GAMMA, LAM = 0.99, 0.95
-SHAPES = [(64, 512), (4096, 128), (256, 8192)]  # the first two are from rl-triton's README
+# The first two are from rl-triton's README.
+SHAPES = [(64, 512), (4096, 128), (256, 8192), (4096, 4096)]
 
 
 def contenders(shape: tuple[int, int], device: str) -> dict[str, Callable[[], object]]:
@@ -20,7 +24,8 @@ def contenders(shape: tuple[int, int], device: str) -> dict[str, Callable[[], ob
     mask = torch.ones(shape, dtype=torch.bool, device=device)
 
     def ours(backend: str, validate: bool) -> tuple[torch.Tensor, ...]:
-        os.environ["LMCREDIT_BACKEND"] = backend
+        if os.environ.get("LMCREDIT_BACKEND") != backend:
+            os.environ["LMCREDIT_BACKEND"] = backend
         return lc.gae(rewards, values, mask, LAM, gamma=GAMMA, truncated=False, validate=validate)
 
     torch.testing.assert_close(ours("triton", True), ours("torch", True))
@@ -41,6 +46,7 @@ def contenders(shape: tuple[int, int], device: str) -> dict[str, Callable[[], ob
 
         ends = torch.zeros_like(rewards)
         runs["rl-triton"] = partial(compute_gae, rewards, values, ends, gamma=GAMMA, lambda_=LAM)
+        torch.testing.assert_close(runs["rl-triton"](), ours("triton", True)[0], atol=1e-3, rtol=0)
     return runs
 
 

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, burst: float = 0.05
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 5,
+    burst: float = 0.05,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds a call for each contender, after a warm-up call.
 
@@ -20,10 +23,10 @@ def race(
         for name, run in contenders.items():
             time.sleep(0.02)
             calls: list[float] = []
-            deadline = time.perf_counter() + burst
-            while (start := time.perf_counter()) < deadline or not calls:
+            deadline = clock() + burst
+            while (start := clock()) < deadline or not calls:
                 run()
-                calls.append(time.perf_counter() - start)
+                calls.append(clock() - start)
             times[name].append(statistics.median(calls))
     return {name: statistics.median(turns) for name, turns in times.items()}
 

@@ -1,93 +1,102 @@
-"""Choosing a back end. Each solves the one recurrence, and none knows any estimator.
+"""Kernels behind one `Backend` protocol. They are given coefficients, and know no estimator.
 
-The device chooses: `numba` on the CPU, `torch` elsewhere. `LMCREDIT_BACKEND` overrides it.
+The device chooses: `numba` on the CPU, `triton` on CUDA where it can run, and `torch` elsewhere.
+`LMCREDIT_BACKEND` overrides that.
 """
 
 import functools
-import importlib
 import os
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from lmcredit.backends import numba_backend, torch_backend
-from lmcredit.backends.recurrence import Recurrence, Solution
+from lmcredit.backends.numba_backend import NumbaBackend
+from lmcredit.backends.protocol import Backend, Coefficient, Recurrence, Solution
+from lmcredit.backends.torch_backend import TorchBackend
 
 
-def backend_for(tensor: Tensor) -> ModuleType:
+def backend_for(tensor: Tensor) -> Backend:
     if torch.compiler.is_compiling():
-        return torch_backend
-    name = os.environ.get("LMCREDIT_BACKEND") or ("numba" if tensor.is_cpu else "torch")
+        return _TRACED
+    name = os.environ.get("LMCREDIT_BACKEND")
+    if not name:
+        return _NUMBA if tensor.is_cpu else _default(tensor.device)
     if name == "numba" and not tensor.is_cpu:
         raise ValueError(f"LMCREDIT_BACKEND=numba needs CPU tensors; these are on {tensor.device}")
-    return numba_backend if name == "numba" else _load(name)
+    return _named(name)
 
 
 @functools.cache
-def _load(name: str) -> ModuleType:
-    if name not in ("torch", "triton"):
+def _named(name: str) -> Backend:
+    if name == "triton":
+        from lmcredit.backends.triton_backend import TritonBackend
+
+        return TritonBackend()
+    if name not in ("numba", "torch"):
         raise ValueError(f"LMCREDIT_BACKEND is {name!r}; it must be numba, torch or triton")
-    return importlib.import_module(f"{__name__}.{name}_backend")
+    return _NUMBA if name == "numba" else TorchBackend()
 
 
-def solve(
-    problem: Recurrence, *, advantages: bool = False, cap: float = 0.0, n: int = 0
-) -> Solution:
-    """The returns G and, if asked, the advantages G − Q; both are 0 at masked positions.
-
-    With a `cap`, `trace` is the log of an importance weight. The weight is capped, it scales the
-    advantage too, and the return is Q plus that. With n > 0 a return looks n actions ahead at most.
-    """
-    if torch.compiler.is_compiling():
-        # As one opaque operation, the scan keeps its kernel and compiles once for all lengths.
-        coefficients = [_as_tensor(value) for value in problem[3:]]
-        returns, differences = torch.ops.lmcredit.solve(*problem[:3], coefficients, cap, n)
-        return Solution(returns, differences, False)
-    backend = backend_for(problem.mask)
-    return backend.window(problem, n) if n else backend.scan(problem, advantages, cap)
+@functools.cache
+def _default(device: torch.device) -> Backend:
+    return _named("triton" if device.type == "cuda" and _triton_runs_on(device) else "torch")
 
 
-def fold(rewards: Tensor, mask: Tensor, cu_seqlens: Tensor | None, dtype: torch.dtype) -> Solution:
-    """Each action's reward plus the finite ones on the masked positions that follow it."""
-    if backend_for(mask) is numba_backend:
-        return numba_backend.fold(rewards, mask, cu_seqlens, dtype)
-    # A return in which every position is a step, and the trace is cut at each action.
-    masked, finite = mask == 0, rewards.detach().nan_to_num(0.0, 0.0, 0.0)
-    sums = solve(Recurrence(torch.ones_like(masked), cu_seqlens, dtype, finite, trace=masked))
-    return Solution(sums.returns.masked_fill(masked, 0), sums.advantages, False)
+def _triton_runs_on(device: torch.device) -> bool:
+    try:
+        import triton
+
+        with torch.cuda.device(device):
+            target = triton.runtime.driver.active.get_current_target()
+    except Exception:  # not installed, or without the C compiler and headers that it builds with
+        return False
+    return target.backend == "cuda" and target.arch >= 80
 
 
-def _as_tensor(value: Tensor | float) -> Tensor:
+class _TracedBackend(TorchBackend):
+    """For `torch.compile`: as one opaque operation, a scan keeps its kernel at every length."""
+
+    def scan(self, problem: Recurrence, advantages: bool, check: bool) -> Solution:
+        return self.window(problem, 0)
+
+    def window(self, problem: Recurrence, n: int) -> Solution:
+        numbers = [_as_tensor(value) for value in problem[3:11]]
+        returns, advantages = torch.ops.lmcredit.solve(*problem[:3], numbers, *problem[11:], n)
+        return Solution(returns, advantages, False)
+
+
+def _as_tensor(value: Coefficient) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
-def _solve_operation(
+def _solve(
     mask: Tensor,
     cu_seqlens: Tensor | None,
     dtype: torch.dtype,
-    coefficients: list[Tensor],
+    numbers: list[Tensor],
+    cut: Tensor | None,
     cap: float,
     n: int,
 ) -> tuple[Tensor, Tensor]:
-    values = [x.item() if x.ndim == 0 and x.is_cpu else x for x in coefficients]
-    problem, backend = Recurrence(mask, cu_seqlens, dtype, *values), backend_for(mask)
+    values = [x.item() if x.ndim == 0 and x.is_cpu else x for x in numbers]
+    problem = Recurrence._make((mask, cu_seqlens, dtype, *values, cut, cap))
     if n:
-        returns = backend.window(problem, n).returns
+        returns = backend_for(mask).window(problem, n).returns
         return returns, torch.empty_like(returns)
-    return backend.scan(problem, True, cap)[:2]
+    return backend_for(mask).scan(problem, True, False)[:2]
 
 
 def _solve_shapes(mask: Tensor, _: object, dtype: torch.dtype, *rest: object) -> tuple[Tensor, ...]:
     return mask.new_empty(mask.shape, dtype=dtype), mask.new_empty(mask.shape, dtype=dtype)
 
 
+_NUMBA, _TRACED = NumbaBackend(), _TracedBackend()
 torch.library.define(
     "lmcredit::solve",
-    "(Tensor mask, Tensor? cu_seqlens, ScalarType dtype, Tensor[] coefficients, float cap,"
+    "(Tensor mask, Tensor? cu_seqlens, ScalarType dtype, Tensor[] numbers, Tensor? cut, float cap,"
     " SymInt n) -> (Tensor, Tensor)",
 )
-torch.library.impl("lmcredit::solve", "default", _solve_operation)
+torch.library.impl("lmcredit::solve", "default", _solve)
 torch.library.register_fake("lmcredit::solve", _solve_shapes)

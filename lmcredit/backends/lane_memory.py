@@ -1,11 +1,11 @@
-"""Moving `Lanes` to and from NumPy arrays, in compiled code.
+"""Moving `Lanes` to and from arrays, in compiled code.
 
     load(source, place, flags)          flagged lane i gets source[place + i], and the others 0
     store(target, place, flags, lanes)  the reverse
     expand, compress                    the same with no gaps: the j-th flagged lane is place + j
 
 Arrays are touched only where flagged. `place` is a flat index, or (row, flat index) for an array
-that may be a slice of wider rows. A source can also be one number, for every lane. NumPy has no
+that may be a slice of wider rows. A source can also be one number, for every lane. Numba has no
 bfloat16, so uint16 stands for it.
 """
 

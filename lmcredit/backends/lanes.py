@@ -1,8 +1,9 @@
 """Sixteen float64 numbers as one Numba value, so that a kernel takes sixteen tokens at a time.
 
-The compiler cannot vectorise a recurrence by itself. `Lanes` has ordinary arithmetic, so the
-rules in `tabular` run on it unchanged; comparing gives `Flags`. LLVM maps both to whatever vector
-registers the machine has. Everything here is called from compiled code only.
+The compiler cannot vectorise a recurrence by itself, and a plain loop takes about 4 times as long
+(`make bench ONLY=plumbing`). `Lanes` has ordinary arithmetic, so the rules in `tabular` run on it
+unchanged; comparing gives `Flags`. LLVM maps both to whatever vector registers the machine has.
+Everything here is called from compiled code only.
 """
 
 import math
@@ -42,6 +43,8 @@ def _vector(context: Any, builder: Any, value: Any, kind: types.Type) -> Any:
     """A vector as it is; a number in every lane."""
     if isinstance(kind, Vector):
         return value
+    if kind == types.none:  # in a branch that tests for None, and so never runs
+        return Lanes.llvm(None)
     number = context.cast(builder, value, kind, types.float64)
     single = builder.insert_element(Lanes.llvm(None), number, ir.IntType(32)(0))
     return _shuffle(builder, single, single, [0] * WIDTH)

@@ -1,7 +1,7 @@
-"""The CPU kernels. They take NumPy arrays, read them flat, and compute in float64.
+"""The CPU kernels for the recurrence. They compute in float64.
 
-A coefficient is an array or a plain number. Episode e is offsets[e]:offsets[e+1]. Each kernel
-also reports whether the input looked wrong, so that checking costs no pass of its own.
+Each works on episodes first:last, and returns whether the input looked wrong, so that checking
+costs no pass of its own.
 """
 
 from typing import Any
@@ -21,11 +21,10 @@ from lmcredit.backends.lanes import (
     shift,
     where,
 )
-from tabular.jit import compiled
+from lmcredit.backends.numba_binding import Kernel, allocating_kernel
+from lmcredit.backends.numba_records import Array, Ends, Layout, Steps, ends_of, extent
 from tabular.rules import affine_step, backup, compose, td_error
 
-Array = np.ndarray
-Coefficient = np.ndarray | float
 _inlined = register_jitable(forceinline=True)
 
 
@@ -54,87 +53,80 @@ def _lost(mask: Any, reward: Any) -> Any:
 
 
 @_inlined
-def _looks_wrong(mask: Any, reward: Any, gamma: Any) -> Any:
-    """A mask that is not 0 or 1, a reward that would be lost, or a discount outside [0, 1].
+def _invalid(mask: Any, gamma: Any) -> Any:
+    """A mask that is not 0 or 1, or a discount outside [0, 1].
 
     NaN and inf at an action need no test here: they reach the first step of their episode.
     """
-    return _lost(mask, reward) | ((mask != 0.0) & ((mask != 1.0) | (gamma * gamma > gamma)))
+    return (mask != 0.0) & ((mask != 1.0) | (gamma * gamma > gamma))
 
 
-@compiled
+@Kernel
 def scan(
     first: int,
     last: int,
-    offsets: Array,
-    mask: Array,
-    rewards: Coefficient,
-    gamma: Coefficient,
-    gain: float,
-    expected: Coefficient,
-    taken: Coefficient | None,
-    trace: Coefficient | None,
-    lam: Array,
-    boundary: Array,
+    layout: Layout,
+    steps: Steps,
+    ends: Ends,
     cap: float | None,
     returns: Array,
-    advantages: Array | None,
+    advantages: Array,  # empty if not wanted
 ) -> bool:
-    """Solve the recurrence for episodes first:last.
-
-    `taken` is None where it equals `expected`, and `trace` where it is 1. A test for None is
-    decided when compiling.
-    """
-    wrong, overflow = leading(0), 0.0
+    """Solve the recurrence. A test for None is decided when compiling."""
+    mask, rewards, gamma, gain, expected, taken, trace = steps
+    wrong, overflow = 0, 0.0
     for episode in range(last - 1, first - 1, -1):  # so that memory is one descending stream
-        start, end = offsets[episode], offsets[episode + 1]
-        carry, decay = repeat(boundary[episode]), lam[episode]
+        start, end = extent(layout, episode)
+        decay, boundary = ends_of(ends, episode)
+        carry = repeat(boundary)
         for at in backwards(start, end):
             here, inside = (episode, at), leading(end - at)
             m, r = load(mask, here, inside), load(rewards, here, inside)
-            action, g = m != 0.0, load(gamma, here, inside)
-            wrong = wrong | _looks_wrong(m, r, g)
+            action = m != 0.0
             if count(action) == 0:
+                wrong |= count(_lost(m, r))
                 store(returns, at, inside, repeat(0.0))
-                if advantages is not None:
+                if len(advantages):
                     store(advantages, at, inside, repeat(0.0))
                 continue
 
-            b = load(expected, here, inside)
+            g, b = load(gamma, here, inside), load(expected, here, inside)
             q = b if taken is None else load(taken, here, inside)
             c = repeat(1.0) if trace is None else load(trace, here, inside)
+            wrong |= count(_invalid(m, g))
             if cap is not None:
-                wrong = wrong | (action & (c == np.inf))
+                wrong |= count(action & (c == np.inf))
                 c = exp(c)
                 c = where(c > cap, cap, c)
             offset, slope = affine_step(r, g, b, decay * c, q, gain)
             if count(action) == WIDTH:  # constant slopes are then composed once, outside the loop
                 offset, slope = _compose_backward(offset, slope)
             else:
+                wrong |= count(_lost(m, r))
                 offset, slope = _compose_backward(
                     where(action, offset, 0.0), where(action, slope, 1.0)
                 )
-            result = backup(r, g, shift(offset + slope * carry, 1, carry), gain)
-            carry = lane(offset, 0) + lane(slope, 0) * carry
+            y = offset + slope * carry
+            result, carry = backup(r, g, shift(y, 1, carry), gain), repeat(lane(y, 0))
 
             advantage = result - q
             if cap is not None:
                 advantage = c * advantage
                 result = q + advantage
             store(returns, at, inside, where(action, result, 0.0))
-            if advantages is not None:
+            if len(advantages):
                 store(advantages, at, inside, where(action, advantage, 0.0))
         overflow += 0.0 * lane(carry, 0)
-    return count(wrong) > 0 or overflow != 0.0
+    return wrong != 0 or overflow != 0.0
 
 
-@compiled
-def fold(first: int, last: int, offsets: Array, mask: Array, rewards: Array, result: Array) -> bool:
+@Kernel
+def fold(first: int, last: int, layout: Layout, mask: Array, rewards: Array, result: Array) -> bool:
     """Add each finite reward on a masked position to the action before it."""
     wrong = leading(0)
     for episode in range(last - 1, first - 1, -1):
-        end, carry = offsets[episode + 1], 0.0
-        for at in backwards(offsets[episode], end):
+        (start, end), carry = extent(layout, episode), 0.0
+        for at in backwards(start, end):
             here, inside = (episode, at), leading(end - at)
             m, r = load(mask, here, inside), load(rewards, here, inside)
             action, stray = m != 0.0, _lost(m, r)
@@ -147,46 +139,33 @@ def fold(first: int, last: int, offsets: Array, mask: Array, rewards: Array, res
     return count(wrong) > 0
 
 
-@compiled
+@allocating_kernel
 def window(
-    first: int,
-    last: int,
-    offsets: Array,
-    mask: Array,
-    rewards: Array,
-    gamma: Coefficient,
-    gain: float,
-    expected: Array,
-    taken: Array | None,
-    trace: Array | None,
-    lam: Array,
-    boundary: Array,
-    n: int,
-    returns: Array,
+    first: int, last: int, layout: Layout, given: Steps, ends: Ends, n: int, returns: Array
 ) -> bool:
-    """Q plus its first n discounted TD errors, for episodes first:last.
+    """Q plus its first n discounted TD errors.
 
     A long episode is taken a stretch of actions at a time, with the n that follow, so that the
     working arrays stay in the cache.
     """
-    stretch, longest = max(2048, 8 * n), 0
-    for episode in range(first, last):
-        longest = max(longest, offsets[episode + 1] - offsets[episode])
-    room = min(longest, stretch + n) + 4 * WIDTH
+    mask, rewards, gamma, gain, expected, taken, trace = given
+    stretch = max(2048, 8 * n)
+    room = min(layout.width, stretch + n) + 4 * WIDTH
     r_at, g_at, b_at, head_at, spare, c_at = np.empty((6, room))
     q_at = b_at if taken is None else spare
     opens = np.zeros(room, np.bool_)
     opens[::n] = True
     wrong, overflow, every = leading(0), repeat(0.0), leading(WIDTH)
     for episode in range(first, last):
-        start, end, decay = offsets[episode], offsets[episode + 1], lam[episode]
+        start, end = extent(layout, episode)
+        decay, boundary = ends_of(ends, episode)
         while start < end:
             stop, owned, steps = start, 0, 0
             for at in range(start, end, WIDTH):  # close the gaps
                 here, inside = (episode, at), leading(end - at)
                 m, r = load(mask, here, inside), load(rewards, here, inside)
                 action, g = m != 0.0, load(gamma, here, inside)
-                wrong = wrong | _looks_wrong(m, r, g)
+                wrong = wrong | _lost(m, r) | _invalid(m, g)
                 compress(r_at, steps, action, r)
                 compress(g_at, steps, action, g)
                 compress(b_at, steps, action, load(expected, here, inside))
@@ -199,7 +178,7 @@ def window(
                     stop, owned = at + WIDTH, steps
                 elif steps >= owned + n:
                     break
-            b_at[steps], c_at[steps] = boundary[episode], 0.0
+            b_at[steps], c_at[steps] = boundary, 0.0
             overflow = overflow + 0.0 * b_at[0]  # the one estimate that no TD error reads
 
             for k in range(0, steps, WIDTH):  # r becomes δ, and γ the decay from one δ to the next

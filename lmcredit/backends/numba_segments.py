@@ -1,21 +1,21 @@
-"""The CPU kernels for segments: runs of actions, such as turns. Arrays are read flat."""
+"""The CPU kernels for segments: runs of actions, such as turns."""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from lmcredit.backends.lane_memory import load, store
 from lmcredit.backends.lanes import WIDTH, first_flagged, leading, repeat, total, where
-from tabular.jit import compiled
+from lmcredit.backends.numba_binding import Kernel, allocating_kernel
+from lmcredit.backends.numba_records import Array, Layout, extent
 
-Array = np.ndarray
 
-
-@compiled
-def find(offsets: Array, mask: Array, ids: Array | None) -> tuple[Array, Array, Array]:
+@allocating_kernel
+def find(episodes: int, layout: Layout, mask: Array, ids: Array | None) -> tuple[Array, ...]:
     """Each segment's first and last action, and where each episode's segments begin."""
     firsts, lasts = [0], [0]  # dropped at the end; they tell Numba the lists' type
-    bounds = np.zeros(len(offsets), np.int64)
-    for episode in range(len(offsets) - 1):
-        at, end = offsets[episode], offsets[episode + 1]
+    bounds = np.zeros(episodes + 1, np.int64)
+    for episode in range(episodes):
+        at, end = extent(layout, episode)
         while at < end:
             start, at = at, _run_end(mask, ids, at, end)
             if mask[start] == 0:
@@ -29,14 +29,14 @@ def find(offsets: Array, mask: Array, ids: Array | None) -> tuple[Array, Array, 
     return np.array(firsts)[1:], np.array(lasts)[1:], bounds
 
 
-@compiled
+@register_jitable
 def _same_id(ids: Array | None, one: int, other: int) -> bool:
     if ids is None:
         return False
     return ids[one] == ids[other]
 
 
-@compiled
+@register_jitable
 def _run_end(mask: Array, ids: Array | None, start: int, end: int) -> int:
     """The end of the run of actions with one id, or of masked positions, that begins at `start`."""
     at, actions = start, mask[start] != 0
@@ -51,26 +51,27 @@ def _run_end(mask: Array, ids: Array | None, start: int, end: int) -> int:
     return at
 
 
-@compiled
+@Kernel
 def sums(
-    first: int, last: int, starts: Array, mask: Array, x: Array, ends: Array, result: Array
+    first: int, last: int, layout: Layout, mask: Array, x: Array, lasts: Array, result: Array
 ) -> bool:
-    """Sum x over the actions of segments first:last; segment s is starts[s]:ends[s]."""
+    """Sum x over the actions of segments first:last, each up to its entry in `lasts`."""
     for segment in range(first, last):
-        partial, end = repeat(0.0), ends[segment]
-        for at in range(starts[segment], end, WIDTH):
+        partial, end = repeat(0.0), lasts[segment] + 1
+        for at in range(layout.bounds[segment], end, WIDTH):
             inside = leading(end - at)
             partial = partial + where(load(mask, at, inside) != 0.0, load(x, at, inside), 0.0)
         result[segment] = total(partial)
     return False
 
 
-@compiled
-def fill(first: int, last: int, starts: Array, mask: Array, x: Array, result: Array) -> bool:
-    """Write x[s] at the actions of starts[s]:starts[s+1], and 0 between them."""
+@Kernel
+def fill(first: int, last: int, layout: Layout, mask: Array, x: Array, result: Array) -> bool:
+    """Write x[s] at the actions from segment s up to the next, and 0 at masked positions."""
     for segment in range(first, last):
-        end = starts[segment + 1]
-        for at in range(starts[segment], end, WIDTH):
+        start = layout.bounds[segment] if segment else 0
+        end = layout.bounds[segment + 1] if segment + 1 < len(x) else layout.size
+        for at in range(start, end, WIDTH):
             inside = leading(end - at)
             store(result, at, inside, where(load(mask, at, inside) != 0.0, x[segment], 0.0))
     return False

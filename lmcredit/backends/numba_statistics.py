@@ -3,18 +3,17 @@
 Each measures from one of the numbers themselves, so that equal numbers centre to exactly 0.
 """
 
-from functools import partial
-
 import numpy as np
+from numba.extending import register_jitable
 
 from lmcredit.backends.lane_memory import load, store
 from lmcredit.backends.lanes import backwards, count, leading, repeat, total, where
-from tabular.jit import compiled
+from lmcredit.backends.numba_binding import Kernel, allocating_kernel
+from lmcredit.backends.numba_records import Array, Layout, extent
+from lmcredit.backends.protocol import Divisor
 
-Array = np.ndarray
 
-
-@compiled
+@register_jitable
 def _deviations(
     x: Array, mask: Array, start: int, end: int, centre: float
 ) -> tuple[int, float, float]:
@@ -29,26 +28,26 @@ def _deviations(
     return actions, total(sums), total(squares)
 
 
-@compiled
-def moments(first: int, last: int, offsets: Array, mask: Array, x: Array, result: Array) -> bool:
+@Kernel
+def moments(first: int, last: int, layout: Layout, mask: Array, x: Array, result: Array) -> bool:
     """[count, mean, Σ(x − mean)²] over the actions of each part of flat `x`, if it has any."""
     for part in range(last - 1, first - 1, -1):
-        start, end = offsets[part], offsets[part + 1]
+        start, end = extent(layout, part)
         while start < end and mask[start] == 0:
             start += 1
         if start < end:
             actions, excess, _ = _deviations(x, mask, start, end, float(x[start]))
             mean = x[start] + excess / actions
-            result[part, 0], result[part, 1] = actions, mean
-            result[part, 2] = _deviations(x, mask, start, end, mean)[2]
+            result[3 * part], result[3 * part + 1] = actions, mean
+            result[3 * part + 2] = _deviations(x, mask, start, end, mean)[2]
     return False
 
 
-@compiled
+@Kernel
 def rescale(
     first: int,
     last: int,
-    offsets: Array,
+    layout: Layout,
     mask: Array,
     x: Array,
     centre: float,
@@ -56,17 +55,20 @@ def rescale(
     result: Array,
 ) -> bool:
     """(x − centre)·scale at the actions of parts first:last, 0 elsewhere."""
-    end = offsets[last]
-    for at in backwards(offsets[first], end):
+    start, end = extent(layout, first)[0], extent(layout, last - 1)[1]
+    for at in backwards(start, end):
         inside = leading(end - at)
         action = load(mask, at, inside) != 0.0
         store(result, at, inside, where(action, (load(x, at, inside) - centre) * scale, 0.0))
     return False
 
 
-@compiled
+@register_jitable
 def _number_groups(groups: Array) -> tuple[Array, int]:
-    """Number the groups from 0 through a hash table: ids are arbitrary, and sorting is slow."""
+    """Number the groups from 0 through a hash table.
+
+    With `torch.unique`, `grpo` takes about 5 times as long (`make bench ONLY=plumbing`).
+    """
     numbers, found = np.empty(len(groups), np.uint32), 0
     if len(groups) == 0:
         return numbers, found
@@ -90,31 +92,28 @@ def _number_groups(groups: Array) -> tuple[Array, int]:
     return numbers, found
 
 
-@partial(compiled, error_model="numpy")  # with no test for a zero divisor, the last loop vectorises
-def group_moments(scores: Array, groups: Array) -> tuple[Array, Array, Array, Array, bool]:
-    """Each row's group number; each group's mean, size and s; and whether all scores are finite."""
+@allocating_kernel
+def centre_groups(x: Array, groups: Array, divisor: Divisor, result: Array) -> bool:
+    """(x − its group's mean)/divisor, with each NaN left out. True if an x is infinite."""
     numbers, found = _number_groups(groups)
-    origin, size = np.zeros(found, scores.dtype), np.zeros(found, np.uint32)
+    origin, size = np.zeros(found, x.dtype), np.zeros(found, np.uint32)
     for row, group in enumerate(numbers):
-        origin[group] = scores[row]
-        size[group] += 1
+        if x[row] == x[row]:
+            origin[group] = x[row]
+            size[group] += 1
     sums = np.zeros((found, 2))  # Σd and Σd², for d measured from the origin
     for row, group in enumerate(numbers):
-        d = np.float64(scores[row]) - origin[group]
-        sums[group, 0] += d
-        sums[group, 1] += d * d
-    mean, rows, spread, finite = np.empty(found), np.empty(found), np.empty(found), True
+        if x[row] == x[row]:
+            d = np.float64(x[row]) - origin[group]
+            sums[group, 0] += d
+            sums[group, 1] += d * d
+    mean, scale, finite = np.empty(found), np.empty(found), True
     for group in range(found):
         n, excess, squares = max(np.float64(size[group]), 1.0), sums[group, 0], sums[group, 1]
-        mean[group], rows[group] = origin[group] + excess / n, n
-        spread[group] = np.sqrt(max(squares - excess * (excess / n), 0.0) / max(n - 1, 1.0))
+        spread = np.sqrt(max(squares - excess * (excess / n), 0.0) / max(n - 1, 1.0))
+        by = divisor.constant + divisor.times_s * spread + divisor.over_n / n
+        mean[group], scale[group] = origin[group] + excess / n, 1 / by if by else 0.0
         finite &= squares < np.inf
-    return numbers, mean, rows, spread, finite
-
-
-@compiled
-def rescale_groups(scores: Array, numbers: Array, mean: Array, divisor: Array) -> Array:
-    result, scale = np.empty_like(scores), 1 / divisor
     for row, group in enumerate(numbers):
-        result[row] = (scores[row] - mean[group]) * scale[group]
-    return result
+        result[row] = (x[row] - mean[group]) * scale[group] if x[row] == x[row] else 0.0
+    return not finite

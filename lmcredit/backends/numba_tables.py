@@ -1,47 +1,51 @@
 """The CPU kernel that reads a narrow table of action values."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from tabular.jit import compiled
+from lmcredit.backends.numba_binding import Kernel, variant
+from lmcredit.backends.numba_records import Array, Layout, extent
 
-Array = np.ndarray
+
+class Table(NamedTuple):
+    q: Array  # [tokens, width]
+    width: int
+    actions: Array
+    greedy: bool
+
+    dtype = property(variant)
 
 
-@compiled
+@Kernel
 def read(
     first: int,
     last: int,
-    offsets: Array,
+    layout: Layout,
     mask: Array,
-    q: Array,
-    actions: Array,
+    table: Table,
     probs: Array | None,
-    greedy: bool,
-    taken: Array,
-    expected: Array,
-    chance: Array,
+    results: tuple[Array, Array, Array],  # of q's dtype
 ) -> bool:
-    """Fill in `ActionValues` for tokens offsets[first]:offsets[last].
-
-    `q` and `probs` are [tokens, A]. True if an action is out of range, or its `probs` are not
-    clearly a distribution.
-    """
-    wrong, width = False, np.uint64(q.shape[1])
-    for at in range(np.uint64(offsets[first]), np.uint64(offsets[last])):  # unsigned: no wrapping
-        action = np.uint64(actions[at])
+    """Fill in `TableEntries`. True if an action is out of range, or `probs` is no distribution."""
+    (q, _, actions, greedy), (taken, expected, chance) = table, results
+    start, end = extent(layout, first)[0], extent(layout, last - 1)[1]
+    wrong, width = False, np.uint64(table.width)
+    for at in range(np.uint64(start), np.uint64(end)):  # unsigned, so that no index wraps
+        action, row = np.uint64(actions[at]), at * width
         fine, action = action < width, min(action, width - np.uint64(1))
-        taken[at] = own = q[at, action]
+        taken[at] = own = q[row + action]
         if probs is None:
             picked = own
             for other in range(width if greedy else np.uint64(0)):
-                picked = np.maximum(picked, q[at, other])
+                picked = np.maximum(picked, q[row + other])
             expected[at], chance[at] = picked, own == picked
         else:
             mean = mass = 0.0
             for other in range(width):
-                share = np.float64(probs[at, other])
-                mean, mass, fine = mean + share * q[at, other], mass + share, fine & (share >= 0)
-            expected[at], chance[at] = mean, probs[at, action]
+                share = np.float64(probs[row + other])
+                mean, mass, fine = mean + share * q[row + other], mass + share, fine & (share >= 0)
+            expected[at], chance[at] = mean, probs[row + action]
             fine &= abs(mass - 1) < 1e-4
         wrong |= (mask[at] != 0) & ~fine
     return wrong

@@ -1,28 +1,81 @@
-"""The CUDA back end: one Triton program walks each episode backwards, a block at a time.
+"""The CUDA back end: a Triton program walks a few episodes backwards, a block at a time.
 
 Only the recurrence has a kernel of its own; the rest is the torch back end's.
 """
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmcredit.backends import torch_backend
 from lmcredit.backends.layout import episode_count
-from lmcredit.backends.recurrence import Coefficient, Recurrence, Solution
+from lmcredit.backends.protocol import Coefficient, Recurrence, Solution
+from lmcredit.backends.torch_backend import TorchBackend
 from tabular import rules
 
-BLOCK = 1024
+LONGEST_BLOCK, SMALLEST_TILE = 1024, 512  # tokens
 Numeric: TypeAlias = tl.tensor  # Triton reads the rules' annotations too
 
 
-def __getattr__(name: str) -> Any:
-    return getattr(torch_backend, name)
+class Tensors(NamedTuple):
+    """The kernel's memory. A coefficient that is None is one number, passed beside it."""
+
+    rewards: Tensor | None
+    gamma: Tensor | None
+    gain: Tensor | None
+    expected: Tensor | None
+    taken: Tensor | None
+    trace: Tensor | None
+    lam: Tensor | None
+    boundary: Tensor | None
+    cut: Tensor | None
+    mask: Tensor
+    cu_seqlens: Tensor | None
+    returns: Tensor
+    advantages: Tensor | None
+    wrong: Tensor | None  # set to 1 if the input looks wrong
+
+
+class TritonBackend(TorchBackend):
+    def scan(self, problem: Recurrence, advantages: bool, check: bool) -> Solution:
+        mask, cu_seqlens = problem.mask.contiguous(), _contiguous(problem.cu_seqlens)
+        returns = torch.empty_like(mask, dtype=problem.dtype)
+        differences = torch.empty_like(returns) if advantages else None
+        episodes, size = episode_count(mask, cu_seqlens), mask.numel()
+        if not (size and episodes):
+            return Solution(returns, returns, False)
+
+        wrong = mask.new_zeros((), dtype=torch.int32) if check else None
+        shapes = [mask.shape] * 6 + [torch.Size([episodes])] * 2
+        coefficients, numbers = zip(*map(_tensor_or_number, problem[3:11], shapes), strict=True)
+        others = _contiguous(problem.cut), mask, cu_seqlens, returns, differences, wrong
+        given = Tensors._make(coefficients + others), episodes, mask.shape[-1], *numbers
+        # The least power of 2 that holds an episode of the mean length, within limits.
+        block = min(LONGEST_BLOCK, max(16, 1 << ((size - 1) // episodes).bit_length()))
+        rows = max(1, SMALLEST_TILE // block)
+        with torch.cuda.device_of(mask):
+            scan_kernel[(-(-episodes // rows),)](
+                *given, float(problem.cap), bool(problem.cap), rows, block, enable_fp_fusion=True
+            )
+        valid = wrong is not None and not wrong.item()
+        return Solution(returns, returns if differences is None else differences, valid)
+
+
+def _tensor_or_number(value: Coefficient, shape: torch.Size) -> tuple[Tensor | None, float]:
+    if type(value) is float or not isinstance(value, Tensor):
+        return None, float(value)
+    if value.ndim:
+        return value.contiguous(), 0.0
+    # One number on the CPU may stand beside tensors on a GPU. Reading one on the GPU would wait.
+    return (None, float(value.item())) if value.is_cpu else (value.expand(shape).contiguous(), 0.0)
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _on_device(rule: Callable[..., Any]) -> Any:
@@ -49,87 +102,61 @@ def _read(tensor: Numeric, number: Numeric, index: Numeric, wanted: Numeric) -> 
     return value
 
 
-@triton.jit
+# The numbers are in no record, where Triton would round them to float32.
+@triton.jit(do_not_specialize=["episodes", "width"])
 def scan_kernel(  # type: ignore[no-untyped-def]
-    mask, cu_seqlens, width: tl.int64, returns, advantages,
-    rewards, reward: tl.float64, gammas, gamma: tl.float64, gains, gain: tl.float64,
-    expecteds, expected: tl.float64, takens, taken: tl.float64, traces, trace: tl.float64,
-    lams, lam: tl.float64, boundaries, boundary: tl.float64,
-    WEIGHTED: tl.constexpr, BLOCK: tl.constexpr,
+    tensors, episodes: tl.int64, width: tl.int64,
+    reward: tl.float64, gamma: tl.float64, gain: tl.float64, expected: tl.float64,
+    taken: tl.float64, trace: tl.float64, lam: tl.float64, boundary: tl.float64, cap: tl.float64,
+    CAPPED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    episode = tl.program_id(0).to(tl.int64)
-    if cu_seqlens is None:
+    episode = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    exists = episode < episodes
+    if tensors.cu_seqlens is None:
         start = episode * width
-        end = start + width
+        end = tl.where(exists, start + width, start)
     else:  # clipped, so that not even unchecked input can reach out of bounds
-        start = tl.maximum(tl.load(cu_seqlens + episode).to(tl.int64), 0)
-        end = tl.minimum(tl.load(cu_seqlens + episode + 1).to(tl.int64), width)
-    lanes = tl.arange(0, BLOCK)
-    own = episode + tl.zeros([1], tl.int64)
-    decay = _read(lams, lam, own, own >= 0)
-    carry = _read(boundaries, boundary, own, own >= 0)
+        bounds = tensors.cu_seqlens + episode
+        start = tl.maximum(tl.load(bounds, mask=exists, other=0).to(tl.int64), 0)
+        end = tl.minimum(tl.load(bounds + 1, mask=exists, other=0).to(tl.int64), width)
+    decay = _read(tensors.lam, lam, episode, exists)
+    carry = _read(tensors.boundary, boundary, episode, exists)
+    carry = tl.where(_read(tensors.cut, 1.0, episode, exists) != 0, carry, 0.0)
 
-    top = end
-    while top > start:
-        here = top - BLOCK + lanes
+    lanes = tl.arange(0, BLOCK)[None, :]  # lane 0 holds a block's last token
+    later = tl.broadcast_to(tl.maximum(lanes - 1, 0), (ROWS, BLOCK))
+    wrong = tl.zeros((ROWS, BLOCK), tl.int1)
+    left = tl.max(end - start)
+    while left > 0:
+        here = end - 1 - lanes
         inside = here >= start
-        # A return needs y of the step after it, so the scan runs over the block shifted by one.
-        after = here + 1
-        steps = tl.load(mask + after, mask=inside & (after < end), other=0) != 0
-        offset, slope = affine_step(
-            _read(rewards, reward, after, steps),
-            _read(gammas, gamma, after, steps),
-            _read(expecteds, expected, after, steps),
-            decay * _read(traces, trace, after, steps),
-            _read(takens, taken, after, steps),
-            _read(gains, gain, after, steps),
-        )
-        offset, slope = tl.where(steps, offset, 0.0), tl.where(steps, slope, 1.0)
-        offset, slope = tl.associative_scan((offset, slope), 0, _combine, reverse=True)
+        m, r = _read(tensors.mask, 0.0, here, inside), _read(tensors.rewards, reward, here, inside)
+        g, rho = _read(tensors.gamma, gamma, here, inside), _read(tensors.gain, gain, here, inside)
+        b = _read(tensors.expected, expected, here, inside)
+        q, c = _read(tensors.taken, taken, here, inside), _read(tensors.trace, trace, here, inside)
+        action = m != 0
+        wrong |= tl.where(action, (m != 1) | (g * g > g), (r != 0) & (r * 0 == 0))
+        if CAPPED:
+            wrong |= action & (c > 0) & (c * 0 != 0)
+            c = tl.exp(c)
+            c = tl.where(c > cap, tl.full(c.shape, cap, tl.float64), c)
+
+        offset, slope = affine_step(r, g, b, decay * c, q, rho)
+        offset, slope = tl.where(action, offset, 0.0), tl.where(action, slope, 1.0)
+        offset, slope = tl.associative_scan((offset, slope), 1, _combine)
         y = offset + slope * carry
-        carry = tl.sum(tl.where(lanes == 0, y, 0.0), 0, keep_dims=True)
+        result = backup(r, g, tl.where(lanes == 0, carry, tl.gather(y, later, 1)), rho)
+        carry = tl.sum(tl.where(lanes == BLOCK - 1, y, 0.0), 1, keep_dims=True)
 
-        action = tl.load(mask + here, mask=inside, other=0) != 0
-        r, g = _read(rewards, reward, here, action), _read(gammas, gamma, here, action)
-        result = backup(r, g, y, _read(gains, gain, here, action))
-        q = _read(takens, taken, here, action)
         advantage = result - q
-        if WEIGHTED:
-            advantage = _read(traces, trace, here, action) * advantage
+        if CAPPED:
+            advantage = c * advantage
             result = q + advantage
-        tl.store(returns + here, tl.where(action, result, 0.0), mask=inside)
-        if advantages is not None:
-            tl.store(advantages + here, tl.where(action, advantage, 0.0), mask=inside)
-        top -= BLOCK
-
-
-def scan(problem: Recurrence, advantages: bool, cap: float) -> Solution:
-    mask, cu_seqlens, dtype = problem[:3]
-    returns = mask.new_empty(mask.shape, dtype=dtype)
-    differences = torch.empty_like(returns) if advantages else None
-    if cap:
-        log_weights = torch.as_tensor(problem.trace).detach().to(dtype)
-        problem = problem._replace(trace=log_weights.exp().clamp_(max=cap))
-    if mask.numel():
-        episodes, width = episode_count(mask, cu_seqlens), mask.shape[-1]
-        shapes = [mask.shape] * 6 + [torch.Size([episodes])] * 2
-        pairs = [_tensor_or_number(*pair, mask) for pair in zip(problem[3:], shapes, strict=True)]
-        with torch.cuda.device_of(mask):
-            scan_kernel[(episodes,)](
-                mask.contiguous(),
-                None if cu_seqlens is None else cu_seqlens.contiguous(),
-                *(width, returns, differences),
-                *(part for pair in pairs for part in pair),
-                WEIGHTED=bool(cap),
-                enable_fp_fusion=True,
-                BLOCK=min(BLOCK, max(32, triton.next_power_of_2(width))),
-            )
-    return Solution(returns, returns if differences is None else differences, False)
-
-
-def _tensor_or_number(
-    value: Coefficient, shape: torch.Size, like: Tensor
-) -> tuple[Tensor | None, float]:
-    if not isinstance(value, Tensor) or value.device != like.device:
-        return None, float(value)
-    return value.detach().expand(shape).contiguous(), 0.0
+        tl.store(tensors.returns + here, tl.where(action, result, 0.0), mask=inside)
+        if tensors.advantages is not None:
+            tl.store(tensors.advantages + here, tl.where(action, advantage, 0.0), mask=inside)
+        end -= BLOCK
+        left -= BLOCK
+    if tensors.wrong is not None:  # NaN and inf at an action reach the first step of its episode
+        wrong |= carry * 0 != 0
+        tl.store(tensors.wrong, 1, mask=tl.max(wrong.to(tl.int32)) > 0)

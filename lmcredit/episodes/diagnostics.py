@@ -58,8 +58,9 @@ def diagnose(
         if logprobs is None or old is None:
             raise ValueError("the clipped share needs logprobs, and episodes with the old ones")
         low, high = clip_range(clip, clip_high)
-        sign, ratio = token_advantages(advantages, mask, None, True).sign(), (logprobs - old).exp()
-        clipped = ((sign > 0) & (ratio > high)) | ((sign < 0) & (ratio < low))
+        advantages, ratio = token_advantages(advantages, mask, None, True), (logprobs - old).exp()
+        checks.check_like("episodes.mask", mask, advantages=advantages)
+        clipped = ((advantages > 0) & (ratio > high)) | ((advantages < 0) & (ratio < low))
         report["clipped"] = _mean(clipped[mask])
     return report
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from lmcredit.backends import backend_for
 from lmcredit.backends.layout import result_dtype
-from lmcredit.backends.recurrence import Policy
+from lmcredit.backends.protocol import Policy
 from lmcredit.estimators import checks
-from lmcredit.estimators.contract import estimate
+from lmcredit.estimators.contract import Batch, estimate
 
 RULES = ("sarsa", "expected_sarsa", "watkins", "peng", "retrace", "tree_backup")
 
@@ -61,9 +61,9 @@ def q_returns(
             )
         checks.check_like("q", q, target_probs=target_probs)
         policy = target_probs
-    read = backend_for(q).action_values
-    taken, expected, chance, cleared = read(q, actions, mask, policy, result_dtype(rewards, q))
-    if validate and not cleared:
+    read = backend_for(q).read_table
+    taken, expected, chance, valid = read(q, actions, mask, policy, result_dtype(rewards, q))
+    if validate and not valid:
         outside = (mask != 0) & ((actions < 0) | (actions.long() >= q.shape[-1]))
         advice = "it must index the last dimension of q"
         checks.refuse(outside, actions, "actions", advice, cu_seqlens)
@@ -84,8 +84,8 @@ def q_returns(
         trace = chance.log_().sub_(behaviour_logprobs.detach()).exp_().clamp_(max=1)
 
     return estimate(
+        Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate),
         {"rewards": rewards, "q": expected, "q of the token taken": taken},
-        *(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate),
         expected=expected,
         taken=taken,
         trace=trace,

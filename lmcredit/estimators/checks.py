@@ -28,19 +28,25 @@ def check_integers(name: str, value: Tensor) -> None:
 
 def check_like(like_name: str, like: Tensor, **tensors: Tensor) -> None:
     """All are tensors of one shape, on one device."""
+    _check_alike(like_name, like, tensors)
+
+
+def _check_alike(like_name: str, like: Tensor, tensors: dict[str, Tensor]) -> None:
     check_tensor(like_name, like)
+    shape, on_cpu = like.shape, like.is_cpu
     for name, value in tensors.items():
         check_tensor(name, value)
-        if value.shape != like.shape:
+        if value.shape != shape:
             raise ValueError(
-                f"{name} has shape {list(value.shape)} but {like_name} has {list(like.shape)}"
+                f"{name} has shape {list(value.shape)} but {like_name} has {list(shape)}"
             )
-        _check_device(name, value, like)
+        if not (on_cpu and value.is_cpu):
+            _check_device(name, value, like)
 
 
 def check_batch(mask: Tensor, cu_seqlens: Tensor | None, validate: bool, **tensors: Tensor) -> None:
     """`mask` and the per-token tensors form a padded or a packed batch."""
-    check_like("mask", mask, **tensors)
+    _check_alike("mask", mask, tensors)
     if mask.ndim != (2 if cu_seqlens is None else 1):
         raise ValueError(
             f"mask has shape {list(mask.shape)}; give [B, T], or flat [N] together with cu_seqlens"
@@ -135,7 +141,7 @@ def require_finite_ends(
 
 
 def all_finite(value: Tensor) -> bool:
-    """A quick pass that can clear a tensor; False only means that it needs a closer look."""
+    """One quick pass. False only means that the tensor needs a closer look."""
     return not torch.compiler.is_compiling() and math.isfinite(value.detach().sum())
 
 

@@ -1,11 +1,13 @@
 """What the arguments of every return estimator mean, enforced in one place."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from lmcredit.backends import solve
-from lmcredit.backends.layout import episode_sums, result_dtype, spread, widest_float
-from lmcredit.backends.recurrence import Coefficient, Recurrence, Solution
+from lmcredit.backends import backend_for
+from lmcredit.backends.layout import episode_sums, result_dtype, spread
+from lmcredit.backends.protocol import Coefficient, Recurrence, Solution
 from lmcredit.estimators import checks
 
 _LOST_REWARD = (
@@ -18,87 +20,87 @@ _GAIN_AT_AN_END = (
 )
 
 
+class Batch(NamedTuple):
+    """The arguments that every return estimator takes, as its caller gave them."""
+
+    mask: Tensor
+    gamma: Coefficient
+    truncated: Tensor | bool
+    bootstrap: Coefficient | None
+    gain: Coefficient
+    cu_seqlens: Tensor | None
+    validate: bool
+
+
 def estimate(
+    batch: Batch,
     per_token: dict[str, Tensor],
-    mask: Tensor,
-    gamma: Coefficient,
-    truncated: Tensor | bool,
-    bootstrap: Coefficient | None,
-    gain: Coefficient,
-    cu_seqlens: Tensor | None,
-    validate: bool,
     *,
     expected: Coefficient = 0.0,
     taken: Coefficient = 0.0,
     trace: Coefficient = 1.0,
     lam: Coefficient = 1.0,
-    advantages: bool = False,
     cap: float = 0.0,
+    advantages: bool = False,
     n: int = 0,
 ) -> Solution:
-    """Check a caller's arguments and solve the recurrence with the given coefficients.
+    """Check a caller's arguments and solve the `Recurrence` with the given coefficients.
 
-    `per_token` holds the rewards and the estimates, under the names that the caller knows.
+    `per_token` holds the rewards and the estimates, under the names that the caller knows. With
+    n > 0 a return looks n actions ahead at most.
     """
+    mask, _, truncated, bootstrap, gain, cu_seqlens, validate = batch
     checks.check_batch(mask, cu_seqlens, validate, **per_token)
-    rewards = per_token["rewards"]
-    gamma = discounts(gamma, mask, cu_seqlens, validate)
-    _check_rate("lam", lam, mask, cu_seqlens, validate)
-    boundary = _boundary(truncated, bootstrap, mask, cu_seqlens, validate)
-    if isinstance(gain, Tensor) or gain != 0:
-        _check_gain(gain, truncated, mask, cu_seqlens, validate)
+    gamma = discounts(batch)
+    _check_rate("lam", lam, batch)
+    boundary, cut = (0.0, None) if truncated is False and bootstrap is None else _boundary(batch)
+    if not (type(gain) is float and gain == 0):
+        _check_gain(batch)
 
-    dtype = result_dtype(*per_token.values())
+    coefficients = per_token["rewards"], gamma, gain, expected, taken, trace, lam, boundary
     problem = Recurrence(
-        mask, cu_seqlens, dtype, rewards, gamma, gain, expected, taken, trace, lam, boundary
+        mask, cu_seqlens, result_dtype(*per_token.values()), *coefficients, cut, cap
     )
-    solution = solve(
-        problem, advantages=advantages, cap=cap, n=n and min(n, max(mask.shape[-1], 1))
-    )
-    if validate and not solution.cleared:
+    if n:
+        solution = backend_for(mask).window(problem, min(n, max(mask.shape[-1], 1)))
+    else:
+        solution = backend_for(mask).scan(problem, advantages, validate)
+    if validate and not solution.valid:
         _require_valid_data(problem, per_token)
     return solution
 
 
-def discounts(
-    gamma: Coefficient, mask: Tensor, cu_seqlens: Tensor | None, validate: bool
-) -> Coefficient:
+def discounts(batch: Batch) -> Coefficient:
     """`gamma` as one number or one per token."""
-    if not isinstance(gamma, Tensor):
+    gamma, mask = batch.gamma, batch.mask
+    if type(gamma) is float or not isinstance(gamma, Tensor):
         checks.check_number("gamma", gamma, 0, 1)
         return gamma
     if gamma.ndim == 2 or gamma.shape == mask.shape:
         checks.check_like("mask", mask, gamma=gamma)
         return gamma
-    _check_rate("gamma", gamma, mask, cu_seqlens, validate)
-    return spread(gamma, mask, cu_seqlens) if gamma.ndim else gamma
+    _check_rate("gamma", gamma, batch)
+    return spread(gamma, mask, batch.cu_seqlens) if gamma.ndim else gamma
 
 
-def _check_rate(
-    name: str, rate: Coefficient, mask: Tensor, cu_seqlens: Tensor | None, validate: bool
-) -> None:
+def _check_rate(name: str, rate: Coefficient, batch: Batch) -> None:
     """A number in [0, 1], or one per episode."""
-    if not isinstance(rate, Tensor):
+    if type(rate) is float or not isinstance(rate, Tensor):
         checks.check_number(name, rate, 0, 1)
         return
     if rate.ndim:
-        checks.check_per_episode(name, rate, mask, cu_seqlens)
-    if validate:
+        checks.check_per_episode(name, rate, batch.mask, batch.cu_seqlens)
+    if batch.validate:
         checks.refuse(rate.clamp(0, 1) != rate, rate, name, "it must be in [0, 1]", unit="row")
 
 
-def _boundary(
-    truncated: Tensor | bool,
-    bootstrap: Coefficient | None,
-    mask: Tensor,
-    cu_seqlens: Tensor | None,
-    validate: bool,
-) -> Coefficient:
-    """The value after each episode's last action: its bootstrap if it was cut, else 0."""
+def _boundary(batch: Batch) -> tuple[Coefficient, Tensor | None]:
+    """The value after an episode that was cut, and which were (None for all alike)."""
+    mask, _, truncated, bootstrap, _, cu_seqlens, validate = batch
     if isinstance(bootstrap, Tensor):
         checks.check_per_episode("bootstrap", bootstrap, mask, cu_seqlens)
     if truncated is False:
-        return 0.0
+        return 0.0, None
     if truncated is not True:
         if not isinstance(truncated, Tensor):
             kind = type(truncated).__name__
@@ -113,25 +115,20 @@ def _boundary(
     if not isinstance(bootstrap, Tensor):
         checks.check_number("bootstrap", bootstrap)
     if truncated is True:
-        return bootstrap
+        return bootstrap, None
     if truncated.dtype != torch.bool:
         if validate:
             checks.require_binary("truncated", truncated, unit="row")
         truncated = truncated != 0
-    if not isinstance(bootstrap, Tensor):
-        bootstrap = torch.full_like(truncated, bootstrap, dtype=widest_float(mask.device))
-    return torch.where(truncated, bootstrap, 0)
+    return bootstrap, truncated
 
 
-def _check_gain(
-    gain: Coefficient,
-    truncated: Tensor | bool,
-    mask: Tensor,
-    cu_seqlens: Tensor | None,
-    validate: bool,
-) -> None:
+def _check_gain(batch: Batch) -> None:
+    mask, _, truncated, _, gain, cu_seqlens, validate = batch
     if not isinstance(gain, Tensor):
         checks.check_number("gain", gain)
+        if gain == 0:
+            return
         if truncated is False:
             raise ValueError(f"gain is {gain} but truncated is False: {_GAIN_AT_AN_END}")
     elif gain.ndim:
@@ -160,4 +157,5 @@ def _require_valid_data(problem: Recurrence, per_token: dict[str, Tensor]) -> No
         checks.refuse(wrong, gamma, "gamma", "it must be in [0, 1]", cu_seqlens)
     if isinstance(problem.boundary, Tensor):
         advice = "a truncated row needs a finite one"
-        checks.require_finite_ends("bootstrap", problem.boundary, mask, cu_seqlens, advice)
+        used = problem.boundary if problem.cut is None else problem.boundary.where(problem.cut, 0)
+        checks.require_finite_ends("bootstrap", used, mask, cu_seqlens, advice)

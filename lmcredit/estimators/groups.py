@@ -6,19 +6,16 @@ in a list) or if `keep` `[B]` is false there. With a `process_group`, groups may
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lmcredit.backends import backend_for
 from lmcredit.backends.layout import widest_float
+from lmcredit.backends.protocol import Divisor
 from lmcredit.estimators import checks
 from lmcredit.estimators.distributed import Group, gather, require_on_every_rank
 
-# What R − μ is divided by, given a group's size n and deviation s, as arrays or tensors.
-Divisor = Callable[[Any, Any], Any]
 Scores = Tensor | list[float | None]
 
 
@@ -34,10 +31,7 @@ def grpo(
 ) -> Tensor:
     """(R − μ)/(s + ε), `[B]`, with s dividing by n − 1. `scale=False` is Dr. GRPO: R − μ."""
     checks.check_number("eps", eps, low=0)
-
-    def divisor(size: Any, spread: Any) -> Any:
-        return spread + (eps or spread == 0) if scale else size / size
-
+    divisor = Divisor(float(eps), times_s=1.0) if scale else Divisor(1.0)
     return _compare(divisor, scores, groups, keep, process_group, validate)
 
 
@@ -50,7 +44,7 @@ def rloo(
     validate: bool = True,
 ) -> Tensor:
     """R minus the mean of the group's other scores, `[B]`:  n/(n − 1)·(R − μ)."""
-    return _compare(_leave_one_out, scores, groups, keep, process_group, validate)
+    return _compare(Divisor(1.0, over_n=-1.0), scores, groups, keep, process_group, validate)
 
 
 def counted_scores(
@@ -74,10 +68,6 @@ def counted_scores(
     return scores.where(keep != 0, math.nan)
 
 
-def _leave_one_out(size: Any, spread: Any) -> Any:
-    return 1 - (size > 1) / size
-
-
 def _compare(
     divisor: Divisor,
     scores: Scores,
@@ -91,29 +81,18 @@ def _compare(
         if len(groups):  # an empty shard is often built without a dtype
             checks.check_integers("groups", groups)
         groups = groups.long()
-    keep = ~scores.isnan()
-    scores = scores.where(keep, 0)
 
     def require_finite() -> None:
-        checks.refuse(~scores.isfinite(), scores, "scores", "it must be finite", unit="row")
+        advice = "it must be finite, or NaN for a row with no score"
+        checks.refuse(scores.isinf(), scores, "scores", advice, unit="row")
 
+    centre = backend_for(scores).centre_groups
     if ranks is None:
-        advantages, cleared = _advantages(divisor, scores, groups, keep)
-        if validate and not cleared:
+        advantages, valid = centre(scores, groups, divisor)
+        if validate and not valid:
             require_finite()
         return advantages
     if validate:
         require_on_every_rank(require_finite, scores.device, ranks)
-    kept = torch.ones_like(groups) if keep is None else keep.long()
-    labels, own = gather(torch.stack([groups, kept], dim=1), ranks)
-    everyone = gather(scores.detach().to(widest_float(scores.device)), ranks)[0]
-    return _advantages(divisor, everyone, labels[:, 0], labels[:, 1] != 0)[0][own].to(scores.dtype)
-
-
-def _advantages(
-    divisor: Divisor, scores: Tensor, groups: Tensor, keep: Tensor | None
-) -> tuple[Tensor, bool]:
-    if keep is not None and len(keep):
-        # Number the groups from 0, so that the rows left out can form a constant group, -1.
-        groups = torch.searchsorted(groups.sort().values, groups.contiguous()).where(keep, -1)
-    return backend_for(scores).group_advantages(scores, groups, divisor)[1:]
+    everyone, own = gather(scores.detach().to(widest_float(scores.device)), ranks)
+    return centre(everyone, gather(groups, ranks)[0], divisor)[0][own].to(scores.dtype)

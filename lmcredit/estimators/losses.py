@@ -5,8 +5,8 @@ neither the value nor the gradient. Tensors are `[B, T]` or packed. To reduce:
 
     loss = (policy_loss(...) * loss_weights(mask)).sum()
 
-Finite log-probs give a finite loss and gradient: one below −1e9 counts as −1e9, and a ratio stops
-growing at e^20. For float16 log-probs, whose gradient must fit in float16, it stops at 256.
+Finite log-probs give a finite loss and gradient: their differences are held within ±1e9, and a
+ratio stops growing at e^20. For float16 log-probs, whose gradient is float16 too, it stops at 256.
 """
 
 import math
@@ -20,7 +20,7 @@ from lmcredit.estimators import checks
 from lmcredit.estimators.distributed import Group, total
 
 LEVELS = ("token", "sequence")
-_LEAST_LOGPROB = -1e9
+_HUGE = 1e9
 _LOGITS_AT_ONCE = 2**25
 
 
@@ -46,14 +46,14 @@ def policy_loss(
     """
     checks.check_choice("level", level, LEVELS)
     low, high = clip_range(clip, clip_high)
-    new, old = _logprobs(mask, cu_seqlens, validate, logprobs=logprobs, old_logprobs=old_logprobs)
     advantages = token_advantages(advantages, mask, cu_seqlens, validate)
+    given = {"logprobs": logprobs, "old_logprobs": old_logprobs, "advantages": advantages}
+    new, old, advantages = _at_actions(mask, cu_seqlens, validate, **given)
     log_ratio = new - old.detach()
     if level == "sequence":
-        checks.check_batch(mask, cu_seqlens, validate)
-        lengths = episode_sums(mask != 0, cu_seqlens).clamp(min=1)
-        mean = episode_sums(log_ratio.detach(), cu_seqlens) / lengths
-        log_ratio = spread(mean, mask, cu_seqlens) + (new - new.detach())
+        lengths = _episode_totals(mask != 0, mask, cu_seqlens, validate).clamp(min=1)
+        sums = _episode_totals(log_ratio.detach().clamp(-_HUGE, _HUGE), mask, cu_seqlens, False)
+        log_ratio = sums / lengths + (new - new.detach())
     ratio = log_ratio.clamp(max=_largest_log_ratio(logprobs)).exp()
     return -advantages * torch.where(advantages >= 0, ratio.clamp(max=high), ratio.clamp(min=low))
 
@@ -74,9 +74,10 @@ def cispo_loss(
     The clip limits a token's weight, where `policy_loss` would take its gradient away.
     """
     low, high = clip_range(clip, clip_high)
-    new, old = _logprobs(mask, cu_seqlens, validate, logprobs=logprobs, old_logprobs=old_logprobs)
-    weight = (new - old).detach().exp().clamp(low, high)
-    return -weight * token_advantages(advantages, mask, cu_seqlens, validate) * new
+    advantages = token_advantages(advantages, mask, cu_seqlens, validate)
+    given = {"logprobs": logprobs, "old_logprobs": old_logprobs, "advantages": advantages}
+    new, old, advantages = _at_actions(mask, cu_seqlens, validate, **given)
+    return -(new - old).detach().exp().clamp(low, high) * advantages * new.clamp(min=-_HUGE)
 
 
 def importance_weights(
@@ -96,10 +97,9 @@ def importance_weights(
     """
     checks.check_choice("level", level, LEVELS)
     given = {"logprobs": logprobs, "sampling_logprobs": sampling_logprobs}
-    log_ratio = torch.sub(*_logprobs(mask, cu_seqlens, validate, **given)).detach()
+    log_ratio = torch.sub(*_at_actions(mask, cu_seqlens, validate, **given)).detach()
     if level == "sequence":
-        checks.check_batch(mask, cu_seqlens, validate)
-        log_ratio = spread(episode_sums(log_ratio, cu_seqlens), mask, cu_seqlens)
+        log_ratio = _episode_totals(log_ratio.clamp(-_HUGE, _HUGE), mask, cu_seqlens, validate)
     ratio = log_ratio.exp().where(mask != 0, 0)
     if not isinstance(limit, (tuple, list)):
         checks.check_positive("limit", limit)
@@ -144,12 +144,10 @@ def kl(
     So k1 belongs in the rewards, `rewards - beta * kl(...)`, and k2 or k3 in the loss.
     """
     checks.check_choice("kind", kind, ("k1", "k2", "k3"))
-    new, fixed = _logprobs(mask, None, validate, logprobs=logprobs, reference=reference)
-    d = new - fixed.detach()
-    if kind == "k3":
-        d = d.clamp(min=-_largest_log_ratio(logprobs))
-        return torch.expm1(-d) + d
-    return d if kind == "k1" else d.square() / 2
+    new, fixed = _at_actions(mask, None, validate, logprobs=logprobs, reference=reference)
+    least = -_largest_log_ratio(logprobs) if kind == "k3" else -_HUGE
+    d = (new - fixed.detach()).clamp(least, _HUGE)
+    return d if kind == "k1" else d.square() / 2 if kind == "k2" else torch.expm1(-d) + d
 
 
 def exact_kl(logits: Tensor, reference: Tensor, mask: Tensor, *, validate: bool = True) -> Tensor:
@@ -178,8 +176,7 @@ def exact_kl(logits: Tensor, reference: Tensor, mask: Tensor, *, validate: bool 
 def _divergence(logits: Tensor, reference: Tensor, action: Tensor) -> Tensor:
     dtype = result_dtype(logits, reference)
     own, other = (
-        x.where(action, 0).log_softmax(-1, dtype).clamp(min=_LEAST_LOGPROB)
-        for x in (logits, reference)
+        x.where(action, 0).log_softmax(-1, dtype).clamp(min=-_HUGE) for x in (logits, reference)
     )
     return (own.exp() * (own - other)).sum(-1)
 
@@ -232,14 +229,14 @@ def clip_range(clip: float, clip_high: float | None) -> tuple[float, float]:
 def token_advantages(
     advantages: Tensor, mask: Tensor, cu_seqlens: Tensor | None, validate: bool
 ) -> Tensor:
-    """Advantages per token or per episode, as one per token: detached, and 0 where masked."""
+    """Advantages per token or per episode, as one per token, detached."""
     checks.check_tensor("advantages", advantages)
     per_episode = advantages.ndim == 1 and advantages.shape != mask.shape
     if per_episode and (mask.ndim == 2 or cu_seqlens is not None):
         checks.check_batch(mask, cu_seqlens, validate)
         checks.check_per_episode("advantages", advantages, mask, cu_seqlens)
         advantages = spread(advantages, mask, cu_seqlens)
-    return _at_actions(mask, cu_seqlens, validate, advantages=advantages.detach())[0]
+    return advantages.detach()
 
 
 def _largest_log_ratio(logprobs: Tensor) -> float:
@@ -247,10 +244,10 @@ def _largest_log_ratio(logprobs: Tensor) -> float:
     return math.log(256) if logprobs.dtype == torch.float16 else 20.0
 
 
-def _logprobs(
-    mask: Tensor, cu_seqlens: Tensor | None, validate: bool, **tensors: Tensor
-) -> list[Tensor]:
-    return [x.clamp(min=_LEAST_LOGPROB) for x in _at_actions(mask, cu_seqlens, validate, **tensors)]
+def _episode_totals(x: Tensor, mask: Tensor, cu_seqlens: Tensor | None, validate: bool) -> Tensor:
+    """At each position, the sum of x over its episode."""
+    checks.check_batch(mask, cu_seqlens, validate)
+    return spread(episode_sums(x, cu_seqlens), mask, cu_seqlens)
 
 
 def _at_actions(

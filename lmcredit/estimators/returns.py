@@ -19,7 +19,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lmcredit.estimators import checks
-from lmcredit.estimators.contract import estimate
+from lmcredit.estimators.contract import Batch, estimate
 
 
 class Estimate(NamedTuple):
@@ -42,8 +42,8 @@ def mc_returns(
 
     A truncated row starts from its bootstrap, so there the result is no longer pure Monte Carlo.
     """
-    shared = (mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
-    return estimate({"rewards": rewards}, *shared).returns
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    return estimate(batch, {"rewards": rewards}).returns
 
 
 def n_step_returns(
@@ -66,9 +66,9 @@ def n_step_returns(
     cost does not depend on n.
     """
     checks.check_count("n", n)
-    shared = (mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
     given = {"rewards": rewards, "values": values}
-    return estimate(given, *shared, expected=values, taken=values, lam=lam, n=n).returns
+    return estimate(batch, given, expected=values, taken=values, lam=lam, n=n).returns
 
 
 def lambda_returns(
@@ -88,9 +88,9 @@ def lambda_returns(
 
     `lam` is a number or `[B]`. λ=0 is the TD(0) target and λ=1 the Monte Carlo return.
     """
-    shared = (mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
     given = {"rewards": rewards, "values": values}
-    return estimate(given, *shared, expected=values, taken=values, lam=lam).returns
+    return estimate(batch, given, expected=values, taken=values, lam=lam).returns
 
 
 def gae(
@@ -113,9 +113,9 @@ def gae(
 
     The returns A + V are the λ-returns. `lam` is a number or `[B]`. Nothing is whitened.
     """
-    shared = (mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
     given = {"rewards": rewards, "values": values}
-    solution = estimate(given, *shared, expected=values, taken=values, lam=lam, advantages=True)
+    solution = estimate(batch, given, expected=values, taken=values, lam=lam, advantages=True)
     return Estimate(solution.advantages, solution.returns)
 
 
@@ -144,10 +144,10 @@ def vtrace(
     """
     checks.check_positive("max_ratio", max_ratio)
     checks.check_batch(mask, cu_seqlens, validate, log_ratios=log_ratios)
-    shared = (mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
     solution = estimate(
+        batch,
         {"rewards": rewards, "values": values},
-        *shared,
         expected=values,
         taken=values,
         trace=log_ratios,
@@ -155,7 +155,12 @@ def vtrace(
         advantages=True,
         cap=max_ratio,
     )
-    if validate and not solution.cleared:
+    if validate and not solution.valid:
         wrong = (mask != 0) & ~(log_ratios < math.inf)
         checks.refuse(wrong, log_ratios, "log_ratios", "it must be finite or -inf", cu_seqlens)
+    if validate and max_ratio > 1:
+        advice = "weights above 1 multiply along a row, and have overflowed. Lower max_ratio or lam"
+        returns = solution.returns
+        if not checks.all_finite(returns):
+            checks.refuse(~returns.isfinite(), returns, "the return", advice, cu_seqlens)
     return Estimate(solution.advantages, solution.returns)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lmcredit.backends import fold, solve
+from lmcredit.backends import backend_for
 from lmcredit.backends.layout import episode_ids, episode_sums, result_dtype
-from lmcredit.backends.recurrence import Recurrence
+from lmcredit.backends.protocol import Recurrence
 from lmcredit.estimators import checks
 from lmcredit.estimators.turns import find_segments
 
@@ -23,9 +23,8 @@ def place_scores(
         checks.require_binary("mask", mask, cu_seqlens)
         checks.require_finite_ends("scores", scores, mask, cu_seqlens, "it must be finite")
     # The TD(0) target under a critic of 0 is the boundary value at the last action, and 0 before.
-    return solve(
-        Recurrence(mask, cu_seqlens, result_dtype(scores), trace=0.0, boundary=scores)
-    ).returns
+    problem = Recurrence(mask, cu_seqlens, result_dtype(scores), trace=0.0, boundary=scores)
+    return backend_for(mask).scan(problem, False, False).returns
 
 
 def fold_rewards(
@@ -37,10 +36,10 @@ def fold_rewards(
     earned by none, and is dropped: it could not have changed any return.
     """
     checks.check_batch(mask, cu_seqlens, validate, rewards=rewards)
-    folded = fold(rewards, mask, cu_seqlens, result_dtype(rewards))
-    if validate and not folded.cleared:
+    folded, valid = backend_for(mask).fold(rewards, mask, cu_seqlens)
+    if validate and not valid:
         checks.require_finite(mask, cu_seqlens, rewards=rewards)
-    return folded.returns
+    return folded
 
 
 def place_step_scores(

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from lmcredit.backends import backend_for
 from lmcredit.backends.layout import episode_sums, result_dtype
-from lmcredit.backends.recurrence import Segments
+from lmcredit.backends.protocol import Segments
 from lmcredit.estimators import checks
-from lmcredit.estimators.contract import discounts, estimate
+from lmcredit.estimators.contract import Batch, discounts, estimate
 from lmcredit.estimators.returns import Estimate, gae
 
 
@@ -42,11 +42,10 @@ def turn_gae(
     """
     given = {"rewards": rewards, "values": values}
     checks.check_batch(mask, cu_seqlens, validate, **given)
-    gamma, dtype = discounts(gamma, mask, cu_seqlens, validate), result_dtype(rewards, values)
+    batch = Batch(mask, gamma, truncated, bootstrap, gain, cu_seqlens, validate)
+    gamma, dtype = discounts(batch), result_dtype(rewards, values)
     if validate:  # the token-level recurrence names any bad place, and is the quickest check
-        estimate(
-            given, mask, gamma, False, None, 0.0, cu_seqlens, True, expected=values, taken=values
-        )
+        estimate(batch, given, expected=values, taken=values, lam=lam)
     backend, found = backend_for(mask), find_segments("turns", turns, mask, cu_seqlens)
     by_turn = gae(
         backend.segment_sums(rewards.to(dtype), mask, found),
@@ -58,7 +57,7 @@ def turn_gae(
         bootstrap=bootstrap,
         gain=gain,
         cu_seqlens=found.cu_seqlens,
-        validate=validate,
+        validate=False,
     )
     return Estimate(*(backend.fill_segments(x.to(dtype), mask, found) for x in by_turn))
 

@@ -8,7 +8,10 @@ from torch import tensor
 
 import lmcredit as lc
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [
+    pytest.mark.usefixtures("each_backend"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # its interpreter, at NaN filler
+]
 NAN = math.nan
 CUT = {"truncated": True, "gamma": 0.5}
 
@@ -211,6 +214,13 @@ def test_bad_input_is_named(estimator, change, message):
     }
     with pytest.raises(ValueError, match=message):
         estimator(**{k: tensor(x) if isinstance(x, list) else x for k, x in given.items()})
+
+
+def test_importance_weights_that_overflow_are_refused():
+    ones = torch.ones(1, 200)
+    assert lc.vtrace(ones, ones, ones, 1e38 * ones, truncated=False).returns[0, 0] == 200
+    with pytest.raises(ValueError, match="row 0, position 0: weights above 1 multiply"):
+        lc.vtrace(ones, ones, ones, ones, max_ratio=2, truncated=False)
 
 
 def test_more_bad_input():

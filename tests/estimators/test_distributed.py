@@ -56,6 +56,7 @@ def work(rank, rendezvous):
     assert group() is None, "a group that outlives this can abort the process as it exits"
 
 
+@pytest.mark.integration
 def test_two_ranks(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     commands = [[sys.executable, __file__, rank, tmp_path / "rendezvous"] for rank in "01"]
@@ -65,6 +66,18 @@ def test_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_one_nccl_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", f"file://{tmp_path / 'rendezvous'}", rank=0, world_size=1)
+    try:
+        with torch.device("cuda"):
+            alone = compute(slice(None), None)
+            torch.testing.assert_close(compute(slice(None), dist.group.WORLD), alone)
+    finally:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

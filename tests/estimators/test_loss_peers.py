@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import lmcredit as lc
-from lmcredit.estimators import losses
 
 pytestmark = pytest.mark.peers
 
@@ -41,8 +40,8 @@ def verl_loss(name, new, old, advantages, mask, mode="token-mean", weights=None)
 @pytest.mark.parametrize("mode", [("token", "token-mean"), ("row", "seq-mean-token-mean")])
 def test_policy_losses(batch, name, mode):
     new, old, _, mask = batch
-    correction = losses.importance_weights(old, old.roll(1, 1), mask)
-    loss = losses.cispo_loss if name == "cispo" else lc.policy_loss
+    correction = lc.importance_weights(old, old.roll(1, 1), mask)
+    loss = lc.cispo_loss if name == "cispo" else lc.policy_loss
     terms = loss(*batch, 0.2, 0.28, **{"level": "sequence"} if name == "gspo" else {})
     theirs, _ = verl_loss(name, *batch, mode[1], correction)
     assert_same((terms * correction * lc.loss_weights(mask, mode[0])).sum(), theirs, new)
@@ -55,7 +54,7 @@ def test_importance_weights(batch, level, limit):
 
     new, old, _, mask = batch
     theirs, _ = compute_rollout_correction_weights(new - old, mask.double(), level, limit[1])
-    ours = losses.importance_weights(new, old, mask, limit[0], level=level)
+    ours = lc.importance_weights(new, old, mask, limit[0], level=level)
     torch.testing.assert_close(ours, theirs)
 
 
@@ -80,7 +79,7 @@ def test_the_exact_kl(batch):
     from verl.trainer.distillation.fsdp.losses import kl_divergence
 
     logits, reference, *_ = batch
-    ours = losses.exact_kl(logits, reference, torch.ones(12))
+    ours = lc.exact_kl(logits, reference, torch.ones(12))
     theirs = kl_divergence(reference.log_softmax(-1), logits.log_softmax(-1))  # in float32
     torch.testing.assert_close(ours.float(), theirs)
     gradients = (torch.autograd.grad(x.sum(), logits)[0].float() for x in (ours, theirs))

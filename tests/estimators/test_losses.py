@@ -34,13 +34,13 @@ TERMS = {
     "ppo": lambda new, old: lc.policy_loss(new, old, -3 * ONES, ONES),
     "ppo, rewarded": lambda new, old: lc.policy_loss(new, old, 3 * ONES, ONES),
     "gspo": lambda new, old: lc.policy_loss(new, old, -3 * ONES, ONES, level="sequence"),
-    "cispo": lambda new, old: losses.cispo_loss(new, old, -3 * ONES, ONES),
+    "cispo": lambda new, old: lc.cispo_loss(new, old, -3 * ONES, ONES),
     "weighted": lambda new, old: (
-        lc.kl(new, old, ONES) * losses.importance_weights(new, old, ONES, level="sequence")
+        lc.kl(new, old, ONES) * lc.importance_weights(new, old, ONES, level="sequence")
     ),
     "k2": lambda new, old: lc.kl(new, old, ONES, "k2"),
     "k3": lambda new, old: lc.kl(new, old, ONES, "k3"),
-    "exact": lambda new, old: losses.exact_kl(new[None], old[None], ONES[:, :1]),
+    "exact": lambda new, old: lc.exact_kl(new[None], old[None], ONES[:, :1]),
 }
 
 
@@ -75,7 +75,7 @@ def test_cispo_clips_the_weight_and_keeps_the_gradient():
     logprobs = tensor([-1.0, -1, -1, NAN], requires_grad=True)
     old, mask = logprobs.detach() - tensor([1.1, 9, 0.1, 1]).log(), tensor([1, 1, 1, 0])
     packing = {"cu_seqlens": tensor([0, 2, 4])}
-    loss = losses.cispo_loss(logprobs, old, tensor([1, -1]), mask, 0.2, 3, **packing)
+    loss = lc.cispo_loss(logprobs, old, tensor([1, -1]), mask, 0.2, 3, **packing)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([1.1, 4, -0.8, 0])
     assert logprobs.grad.tolist() == pytest.approx([-1.1, -4, 0.8, 0])
@@ -92,7 +92,7 @@ def test_cispo_clips_the_weight_and_keeps_the_gradient():
 )
 def test_importance_weights(options, expected):
     logprobs = tensor([[3, NAN, 0.25], [1.5, 4, NAN]]).log().requires_grad_()
-    weights = losses.importance_weights(logprobs, torch.zeros(2, 3), logprobs.isfinite(), **options)
+    weights = lc.importance_weights(logprobs, torch.zeros(2, 3), logprobs.isfinite(), **options)
     assert weights.flatten().tolist() == pytest.approx(expected) and not weights.requires_grad
 
 
@@ -103,7 +103,7 @@ def test_the_exact_kl(monkeypatch, at_once):
     logits, reference = torch.randn(2, 2, 3, 5, dtype=torch.float64)
     mask = tensor([[True, False, True], [True, True, False]])
     logits[..., 4], logits[~mask] = -math.inf, NAN
-    ours = losses.exact_kl(logits.requires_grad_(), reference.requires_grad_(), mask)
+    ours = lc.exact_kl(logits.requires_grad_(), reference.requires_grad_(), mask)
     p, q = logits[mask][:, :4].softmax(-1), reference[mask].softmax(-1)[:, :4]
     expected = (p * (p / q).log()).sum(-1)
     torch.testing.assert_close(ours[mask], expected)
@@ -111,7 +111,7 @@ def test_the_exact_kl(monkeypatch, at_once):
     torch.testing.assert_close(logits.grad, torch.autograd.grad(expected.sum(), logits)[0])
     assert not ours[~mask].any() and reference.grad is None
     with pytest.raises(ValueError, match="nan at row 0, position 1: logits or reference"):
-        losses.exact_kl(logits, reference, mask | True)
+        lc.exact_kl(logits, reference, mask | True)
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("k1", 0), ("k2", 0.09 * math.log(9)), ("k3", 0.4)])

@@ -12,9 +12,20 @@ import lmcredit as lc
 from lmcredit.testing import oracle
 from lmcredit.testing.strategies import masked_batches
 
-pytestmark = pytest.mark.usefixtures("backend")
-batches = masked_batches(max_length=36)
-quick = settings(max_examples=60)
+pytestmark = [
+    pytest.mark.usefixtures("each_backend"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # its interpreter, at NaN filler
+]
+# Each mix of dtypes is another compilation, so masks and numbers vary together.
+batches = masked_batches(
+    max_length=36, dtypes=[torch.float32, torch.bfloat16, torch.float16], mask_dtypes=[torch.bool]
+) | masked_batches(
+    max_length=36,
+    dtypes=[torch.float64],
+    mask_dtypes=[torch.float32, torch.uint8, torch.int32, torch.bfloat16],
+    tensor_settings=False,
+)
+quick = settings(max_examples=25)
 
 
 def assert_matches(actual, expected, like, mask):
@@ -33,7 +44,7 @@ def test_mc_returns(b):
     assert_matches(lc.mc_returns(b.rewards, b.mask, **b.options), expected, b.rewards, b.mask)
 
 
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(batches)
 def test_gae_and_lambda_returns(b):
     arguments, options = (b.rewards, b.values, b.mask), {"lam": b.lam, **b.options}
@@ -43,7 +54,7 @@ def test_gae_and_lambda_returns(b):
     assert_matches(lc.lambda_returns(*arguments, **options), expected.returns, b.rewards, b.mask)
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(batches, st.integers(1, 38))
 def test_n_step_returns(b, n):
     arguments, options = (b.rewards, b.values, b.mask), {"n": n, "lam": b.lam, **b.options}
@@ -120,7 +131,7 @@ def test_long_gapped_strided_rows(n):
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0, 0)])
 def test_empty_batches(shape):
-    x, mask = torch.zeros(shape), torch.ones(shape)
+    x, mask = torch.zeros(shape), torch.ones(shape, dtype=torch.bool)
     for result in [
         *lc.gae(x, x, mask, truncated=False),
         *lc.turn_gae(x, x, mask, truncated=False),
@@ -140,6 +151,15 @@ def test_whitening_a_batch_of_several_parts():
     expected = (x - x[mask].mean()) / (x[mask].var() + 1e-8).sqrt()
     torch.testing.assert_close(lc.whiten(x, mask), expected * mask)
     assert not lc.whiten(0 * x + 0.7, mask).any()
+
+
+def test_many_short_rows():
+    torch.manual_seed(0)
+    mask = torch.rand(70, 10) < 0.8
+    rewards, values = torch.randn(2, 70, 10) * mask
+    options = {"lam": torch.rand(70), "truncated": mask[:, 0], "bootstrap": values[:, 1]}
+    expected = oracle.gae(rewards, values, mask, **options).advantages
+    assert_matches(lc.gae(rewards, values, mask, **options).advantages, expected, rewards, mask)
 
 
 def test_rows_longer_than_any_block():

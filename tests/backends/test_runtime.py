@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import lmcredit as lc
+from lmcredit import backends
 from lmcredit.backends import numba_backend
 from lmcredit.estimators.action_values import RULES
 
@@ -20,27 +21,24 @@ def python(code, **environment):
     )
 
 
-def test_imports_point_up_only():
-    python(
-        "import sys, tabular, lmcredit.cli\n"
-        "tabular.learn, tabular.value_iteration\n"
-        "assert not {'torch', 'gymnasium'} & set(sys.modules)\n"
-        "import lmcredit as lc\n"
-        "lc.gae, lc.grpo, lc.token_rewards, lc.credit_page, lc.policy_loss\n"
-        "assert not {'transformers', 'triton', 'trl', 'verl'} & set(sys.modules)"
-    )
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_the_thread_count_stays_and_a_fork_works():
+def test_a_process_stays_light_keeps_its_thread_count_and_forks():
     python(
-        "import os, numpy, torch, lmcredit as lc\n"
-        "torch.set_num_threads(3)\n"
-        "x = torch.from_numpy(numpy.ones((512, 2000), 'f'))\n"
-        "right = lambda: (lc.gae(x, x, x, 1.0, truncated=False)[1].numpy()[:, 0] == 2000).all()\n"
-        "assert right() and torch.get_num_threads() == 3\n"
-        "if not (child := os.fork()): os._exit(0 if right() else 1)\n"
-        "assert os.waitpid(child, 0)[1] == 0"
+        """
+import os, sys, tabular, lmcredit.cli
+tabular.learn, tabular.value_iteration
+assert not {"torch", "gymnasium"} & set(sys.modules)
+import numpy, torch, lmcredit as lc
+lc.grpo, lc.token_rewards, lc.credit_page, lc.policy_loss
+torch.set_num_threads(3)
+x = torch.from_numpy(numpy.ones((512, 2000), "f"))
+right = lambda: (lc.gae(x, x, x, 1.0, truncated=False)[1].numpy()[:, 0] == 2000).all()
+assert right() and torch.get_num_threads() == 3
+assert not {"transformers", "triton", "trl", "verl"} & set(sys.modules)
+if not (child := os.fork()):
+    os._exit(0 if right() else 1)
+assert os.waitpid(child, 0)[1] == 0
+"""
     )
 
 
@@ -98,16 +96,33 @@ def batch(width):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_large_slices_are_read_in_place_and_shared_between_threads(monkeypatch, dtype):
+def test_inputs_stay_resizable():
+    given = batch(9)
+    everything(*given, 0.9)
+    for x in given:
+        x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no data of its own"):
+        lc.gae(*given[:3], truncated=False)
+
+
+def test_work_shared_between_threads(monkeypatch):
     monkeypatch.setattr(numba_backend, "TOKENS_PER_THREAD", 10)
+    monkeypatch.setattr(numba_backend, "PART", 50)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    rewards, values, mask, *ending = batch(70)
-    values = values.to(dtype).requires_grad_()
-    sliced = rewards.to(dtype)[:, 3:-2], values[:, 5:], mask[:, 3:-2], *ending, 0.9
-    fast = everything(*sliced)
+    shared = everything(*batch(70), 0.9)
     monkeypatch.setenv("LMCREDIT_BACKEND", "torch")
-    torch.testing.assert_close(fast, everything(*sliced))
+    torch.testing.assert_close(shared, everything(*batch(70), 0.9))
+
+
+def test_large_slices_and_bfloat16_are_read_in_place(monkeypatch):
+    monkeypatch.setattr(numba_backend, "TOKENS_PER_THREAD", 10)
+    rewards, values, mask, *_ = batch(70)
+    sliced = rewards[:, 3:-2], values.bfloat16().requires_grad_()[:, 5:], mask[:, 3:-2]
+    fast = lc.gae(*sliced, truncated=False), lc.n_step_returns(*sliced, truncated=False)
+    assert all(x.untyped_storage().resizable() for x in sliced)
+    monkeypatch.setenv("LMCREDIT_BACKEND", "torch")
+    slow = lc.gae(*sliced, truncated=False), lc.n_step_returns(*sliced, truncated=False)
+    torch.testing.assert_close(fast, slow)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -124,7 +139,11 @@ def test_wide_tables_give_what_narrow_ones_give(rule):
 
 
 @pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "compiler",
+    [
+        pytest.param("aot_eager", marks=pytest.mark.integration),
+        pytest.param("inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_one_graph_under_torch_compile(compiler):
     torch.compiler.reset()
@@ -155,12 +174,27 @@ def test_unchecked_calls_never_wait_for_the_gpu(monkeypatch, name):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_the_gpu_gives_what_the_cpu_gives(compiler):
+    arguments = batch(3000)
+    run = torch.compile(everything, fullgraph=True, backend=compiler) if compiler else everything
+    results = run(*(x.cuda() for x in arguments), 0.9)
+    torch.testing.assert_close(results, everything(*arguments, 0.9), check_device=False)
+
+
+def test_cuda_without_triton_uses_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert type(backends._default.__wrapped__(torch.device("cuda"))) is backends.TorchBackend
+
+
 def test_an_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("LMCREDIT_BACKEND", "fortran")
     with pytest.raises(ValueError, match="numba, torch or triton"):
         lc.whiten(torch.ones(2), torch.ones(2))
 
 
+@pytest.mark.integration
 def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
     pytest.importorskip("triton")
     python(
@@ -168,19 +202,18 @@ def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from lmcredit.backends.triton_backend import scan_kernel
+from lmcredit.backends.triton_backend import Tensors, scan_kernel
 
-numbers = dict.fromkeys("reward gamma gain expected taken trace lam boundary".split(), "fp64")
-always = {"width": "i64", "returns": "*fp32", **numbers}
-gae = {"mask": "*i1", **dict.fromkeys("advantages rewards expecteds takens".split(), "*fp32")}
-packed = {"mask": "*i64", "cu_seqlens": "*i32"}
-tensors = "rewards gammas gains expecteds takens traces lams boundaries".split()
-packed |= dict.fromkeys(tensors, "*bf16")
-for given in (gae | always, packed | always):
-    signature = {name: given.get(name, "constexpr") for name in scan_kernel.arg_names}
-    constants = {name: None for name in signature if name not in given}
-    constants |= {"WEIGHTED": "traces" in given, "BLOCK": 1024}
-    source = ASTSource(scan_kernel, signature, constants)
+gae = {"mask": "*i1", **dict.fromkeys("advantages rewards expected".split(), "*fp32")}
+packed = dict.fromkeys(Tensors._fields[:8], "*bf16")
+packed |= {"cut": "*i1", "mask": "*i64", "cu_seqlens": "*i32", "wrong": "*i32"}
+for given, rows, block in ((gae, 1, 1024), (packed, 32, 16)):
+    kinds = Tensors(**dict.fromkeys(Tensors._fields, "constexpr") | given | {"returns": "*fp32"})
+    constants = {(0, place): None for place, kind in enumerate(kinds) if kind == "constexpr"}
+    sizes = {"CAPPED": "trace" in given, "ROWS": rows, "BLOCK": block}
+    signature = dict.fromkeys(scan_kernel.arg_names, "fp64") | dict.fromkeys(sizes, "constexpr")
+    signature |= {"tensors": kinds, "episodes": "i64", "width": "i64"}
+    source = ASTSource(scan_kernel, signature, constants | sizes)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 """,
         TRITON_CACHE_DIR=str(tmp_path),
