@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lmcredit.cli.check import _load as load_function
+from lmcredit.cli.loading import load_function
 from lmcredit.cli.rollout_options import add_key_options, renamed_keys
 
 _SHOWN = 8  # episodes in the terminal

@@ -1,4 +1,4 @@
-"""Find and name the bugs in return, advantage and mask code, yours or anybody's.
+"""Find and name the bugs in return, advantage, mask and loss code, yours or anybody's.
 
 The checks need neither pytest nor Hypothesis. The public names are listed in `__init__.pyi`.
 """

@@ -1,9 +1,10 @@
 """Slow float64 references for the estimators, written from their definitions.
 
-Each function has the signature of its namesake in `lmcredit`, and shares no code with it: a result
-is a forward sum over one episode's actions, never the backward recurrence. Input may be padded or
-packed, of any dtype, with anything at masked positions. Nothing is validated. Results are float64
-tensors on the CPU, 0 at masked positions.
+Each function takes the tensors of its namesake in `lmcredit`, and its mathematical settings by
+keyword; there is no `validate`, `keep` or `process_group`. It shares no code with that namesake: a
+return is a forward sum over one episode's actions, never the backward recurrence. Input may be
+padded or packed, of any dtype, with anything at masked positions. Results are float64 tensors on
+the CPU, 0 at masked positions.
 """
 
 import itertools

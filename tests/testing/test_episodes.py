@@ -85,7 +85,7 @@ BROKEN = [
     ("truncation-from-width", lambda lm: edited(lm, "truncated", 2, True)),
     ("truncation-as-end", lambda lm: edited(lm, "truncated", 1, False)),
 ]
-KINDS_SHOWN = {kind for kind, _ in BROKEN}
+KINDS_SHOWN = {kind for kind, _ in BROKEN} | {"context-ignored"}
 
 
 def test_faithful_episodes_pass_and_the_model_keeps_its_mode(lm):
@@ -132,6 +132,23 @@ def test_our_own_episodes_pass_until_they_are_spoiled(lm, stops):
     }
     for kind, change in spoiled.items():
         assert [f.kind for f in check_episodes(model, replace(episodes, **change)).faults] == [kind]
+
+
+def test_each_turn_is_scored_in_its_own_context(lm):
+    tokenizer = SimpleNamespace(pad_token_id=EOS, eos_token_id=EOS)
+    row = lc.Episodes.from_ids([[5, 6]], [[7, 8, EOS, 4, 3, EOS]], tokenizer, truncated=False)
+
+    @torch.no_grad()
+    def logprobs(context, ids):
+        logits = lm(torch.tensor([context + ids])).logits[0, len(context) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(ids)), ids]
+
+    turns = [logprobs([5, 6], [7, 8, EOS]), logprobs([5, 6, 8, 9], [4, 3, EOS])]
+    chat = replace(row, contexts=[{3: [5, 6, 8, 9]}], logprobs=torch.cat(turns)[None])
+    check_episodes(lm, chat).raise_for_faults()
+
+    one_pass = replace(chat, logprobs=logprobs([5, 6], [7, 8, EOS, 4, 3, EOS])[None])
+    assert [fault.kind for fault in check_episodes(lm, one_pass).faults] == ["context-ignored"]
 
 
 def test_a_wrong_shape_is_refused(lm):

@@ -6,9 +6,10 @@ shares code with the kit's model of faults.
 
 # ruff: noqa: E501 (one bug to a line)
 
+import linecache
 import math
-import textwrap
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -30,9 +31,14 @@ class Specimen:
             source = source.replace(old, new, 1)
         return Specimen(self.style, self.check, source, (*self.kinds, *kinds.split()))
 
-    def build(self):
+    def build(self, source=False):
+        """With `source`, the function's text can be found, as if it were in a file."""
         namespace = {"torch": torch, "np": np, "math": math, "state": {}}
-        exec(textwrap.dedent(self.source), namespace)
+        namespace["SimpleNamespace"] = SimpleNamespace
+        name = f"<{self.style} {source and hash(self)}>"
+        if source:
+            linecache.cache[name] = (0, None, self.source.splitlines(True), name)
+        exec(compile(self.source, name, "exec"), namespace)
         return namespace["fn"]
 
     def report(self, **options):
@@ -40,6 +46,12 @@ class Specimen:
 
     def __str__(self):
         return "+".join([self.style, *self.kinds])
+
+
+def pasted(finding, fn):
+    namespace = {fn.__name__: fn}
+    exec(finding.test, namespace)
+    return namespace[f"test_{finding.kind.replace('-', '_')}"]
 
 
 LOOP = Specimen("loop", "check_gae", """
@@ -206,6 +218,21 @@ def fn(scores, groups):
     return out
 """)  # fmt: skip
 
+LOSS = Specimen("loss", "check_policy_loss", """
+def fn(logprobs, old_logprobs, advantages, mask, clip, clip_high, num_tokens, ref_logprobs, beta):
+    on = mask.bool()
+    A, log_ratio = advantages.where(on, 0), (logprobs - old_logprobs).where(on, 0)
+    ratio = log_ratio.clamp(max=20).exp()
+    terms = torch.max(-A * ratio, -A * ratio.clamp(1 - clip, 1 + clip_high))
+    d = (logprobs - ref_logprobs).where(on, 0)
+    terms = terms + beta * ((-d).exp() + d - 1)
+    return terms.sum() / num_tokens
+""")  # fmt: skip
+
+LOCAL = LOSS.edit("", "num_tokens, ", "", "num_tokens", "on.sum().clamp(min=1)")
+ROW_RATIO = "(log_ratio.sum(1, keepdim=True) / on.sum(1, keepdim=True).clamp(min=1))"
+PPO = "torch.max(-A * ratio, -A * ratio.clamp(1 - clip, 1 + clip_high))"
+
 SKIP = "                continue"
 IN_GAP = "                if any(m[t:]): {}\n                continue"
 IN_PADDING = "                if not any(m[t:]): {}\n                continue"
@@ -240,6 +267,13 @@ RIGHT = [
     PLACE.edit("~other-kl-estimator", "(logprobs - ref_logprobs)", "(logprobs - ref_logprobs) ** 2 / 2"),
     PLACE.edit("~sequence-kl", "            out[b, last] += scores[b]", "            total = out[b].sum()\n            out[b] = 0\n            out[b, last] = scores[b] + total"),
     MASK.edit("", "return mask, truncated", "return mask.int()", ", pad_id", ""),
+    LOSS, LOCAL,
+    LOCAL.edit("~row-mean", "terms.sum() / on.sum().clamp(min=1)", "(terms.sum(1) / on.sum(1).clamp(min=1)).mean()"),
+    LOSS.edit("~sequence-ratio", "log_ratio.clamp", f"({ROW_RATIO}.detach() + log_ratio - log_ratio.detach()).clamp"),
+    LOSS.edit("~clipped-weight", PPO, "-A * ratio.clamp(1 - clip, 1 + clip_high).detach() * logprobs.where(on, 0)"),
+    LOSS.edit("~dual-clip", "    d =", "    terms = torch.where(A < 0, terms.minimum(-3 * A), terms)\n    d ="),
+    LOSS.edit("~unclipped", PPO, "-A * ratio", "clip, clip_high, ", ""),
+    LOSS.edit("~other-kl-estimator", "((-d).exp() + d - 1)", "d * d / 2"),
 ]  # fmt: skip
 
 # Edits of LOOP that touch different lines or features, so that any two can be combined.
@@ -402,6 +436,26 @@ BROKEN = [
     MASK.edit("wrong-ending", "stops.sum(1) == 0", "stops.sum(1) > 0"),
     MASK.edit("wrong-ending", "stops.sum(1) == 0", "stops[:, -1] == 0"),
     MASK.edit("pad-id-masked", "    truncated", "    mask &= ids != 0\n    truncated"),
+    LOSS.edit("sign-flipped", "return terms", "return -terms", "+ beta", "- beta"),
+    LOSS.edit("no-gradient", ".exp()", ".exp().detach()"),
+    LOSS.edit("ratio-inverted", "logprobs - old_logprobs", "old_logprobs - logprobs"),
+    LOSS.edit("ratio-ignored", "(logprobs - old_logprobs)", "(logprobs - logprobs.detach())"),
+    LOSS.edit("ratio-product", "log_ratio.clamp", "(log_ratio.sum(1, keepdim=True).detach() + log_ratio - log_ratio.detach()).clamp"),
+    LOSS.edit("wrong-gradient", "advantages.where", "(advantages**3).where"),
+    LOSS.edit("advantages-averaged ~sequence-ratio", "log_ratio.clamp", f"{ROW_RATIO}.clamp"),
+    LOSS.edit("clip-wrong-side", "torch.max", "torch.min"),
+    LOSS.edit("clip-wrong-side", PPO, "-A * ratio.clamp(1 - clip, 1 + clip_high)"),
+    LOSS.edit("clip-missing", PPO, "-A * ratio"),
+    LOSS.edit("wrong-clip-range", "1 + clip_high", "1 + clip"),
+    LOSS.edit("ratio-overflow", ".clamp(max=20)", ""),
+    LOSS.edit("padding-leaks", "mask.bool()", "torch.ones_like(mask).bool()"),
+    LOSS.edit("masked-nan-spreads", "(logprobs - old_logprobs).where(on, 0)", "(logprobs - old_logprobs) * on"),
+    LOSS.edit("micro-batch-denominator", "/ num_tokens", "/ on.sum().clamp(min=1)"),
+    LOSS.edit("kl-wrong-sign", "+ beta", "- beta"),
+    LOSS.edit("wrong-kl", "((-d).exp() + d - 1)", "(d.exp() - d - 1)"),
+    LOCAL.edit("padding-in-denominator", "terms.sum() / on.sum().clamp(min=1)", "terms.mean()"),
+    LOCAL.edit("micro-batch-denominator", "beta):", "beta, accumulation_steps):", "min=1)", "min=1) / accumulation_steps"),
+    LOCAL.edit("empty-row ~row-mean", "terms.sum() / on.sum().clamp(min=1)", "(terms.sum(1) / on.sum(1)).mean()"),
 ]  # fmt: skip
 
 TWO_BUGS = [
