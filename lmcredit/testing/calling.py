@@ -55,13 +55,11 @@ class Caller:
 
     @cached_property
     def native(self) -> bool:
-        """Whether the function takes lmcredit's own arguments, and so all that they may hold."""
+        """Whether the function takes its arguments in lmcredit's own form."""
         contract = self.signature.contract
         own = all(slot.holder is None and not role.meaning for slot, role in self.binding)
         plain = self.layout in (BATCH, SCORES) and self.container in ("tensors", "arrays")
-        return (
-            own and plain and self.takes >= {*contract.parameters} and not contract.differentiated
-        )
+        return own and plain and self.takes >= {*contract.parameters}
 
     def fit(self, case: Case) -> Case | None:
         """The case as this function would see it; None if its signature cannot express it."""
@@ -182,7 +180,6 @@ class Caller:
 
     def _read(self, returned: Any, case: Case, arguments: dict[str, Any]) -> Result:
         contract, result = self.signature.contract, Result()
-        result.keyed = not isinstance(returned, tuple | list | torch.Tensor | np.ndarray)
         rank = self.places(case, next(iter(contract.outputs))).ndim
         for name, (_, pick, value) in outputs(self.signature, returned, rank, self.swapped).items():
             judged = contract.observe(value, arguments) if contract.observe else value

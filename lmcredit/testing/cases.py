@@ -13,9 +13,7 @@ Case = dict[str, Any]
 DATA = ("rewards", "values", "x", "scores", "advantages")  # what a result scales with
 FILLED = ("values", "x", "logprobs", "log_ratios", "kl")  # these hold anything where masked
 
-# Counted in tokens and not in seconds, so that a report is the same on every machine.
-_SHRINKING_BUDGET = 30_000
-_COST_OF_A_CALL = 25
+_COST_OF_A_CALL = 25  # in tokens
 
 
 def masks(*rows: str) -> np.ndarray:
@@ -75,9 +73,8 @@ def actions_only(case: Case) -> list[Case]:
     return [take(row, np.flatnonzero(row["mask"]), axis=1) for row in each_row(case)]
 
 
-def shrink(case: Case, accept: Callable[[Case], Case | None]) -> Case:
+def shrink(case: Case, accept: Callable[[Case], Case | None], budget: int) -> Case:
     """The smallest, plainest case found. `accept` returns a candidate if it still shows the bug."""
-    budget = _SHRINKING_BUDGET
 
     def attempt(candidate: Case) -> bool:
         nonlocal case, budget

@@ -132,16 +132,15 @@ KINDS: dict[str, Fault] = {fault.kind: fault for fault in _FAULTS if fault and f
 
 
 def matching_check(fn: Function) -> Callable[..., Report] | None:
-    """The check that the function's parameters, and then its name, suggest; None if unclear."""
-
-    def merit(contract: Contract) -> tuple[int, bool]:
-        signature = Signature(fn, contract)
-        hinted = bool(re.search(contract.hint, signature.name.lower()))
-        return signature.recognised + hinted if signature.bindings else -1, hinted
-
-    merits = {check: merit(contract) for check, contract in CONTRACTS.items()}
+    """The check that the function's parameters and its name suggest; None if unclear."""
+    signatures = {check: Signature(fn, contract) for check, contract in CONTRACTS.items()}
+    merits = {
+        check: s.likelihood + 1.5 * bool(re.search(s.contract.hint, s.name.lower()))
+        for check, s in signatures.items()
+        if s.bindings
+    }
     best = [check for check in merits if merits[check] == max(merits.values())]
-    return best[0] if len(best) == 1 or (check_gae in best and merits[check_gae][0] >= 0) else None
+    return best[0] if len(best) == 1 or check_gae in best else None
 
 
 def as_test(check: Callable[..., Report], fn: Function, **options: Unpack[Options]) -> Function:

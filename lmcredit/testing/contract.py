@@ -24,6 +24,7 @@ class Role(NamedTuple):
     meaning: str = ""  # for the report; empty for an argument in lmcredit's own form
     build: Callable[[Case], Any] | None = None
     requires: str = ""  # another parameter must give one of these words
+    excludes: str = ""  # and none may give this one
     containers: tuple[str, ...] = ()  # for ids, whose container may differ from the numbers'
     spare: bool = False  # it does not matter, so it is filled only if it has no default
 
@@ -83,7 +84,6 @@ class Result:
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     error: str = ""
     malformed: bool = False  # it returned, but something of the wrong shape
-    keyed: bool = False  # it returned a dict or an object, and not arrays in order
     changed: list[str] = field(default_factory=list)  # arguments that it overwrote
     attached: list[str] = field(default_factory=list)  # outputs that require grad
     picks: dict[str, str] = field(default_factory=dict)  # source text that selects an output

@@ -61,15 +61,20 @@ def discover(signature: Signature, admits: Callable[[Case], bool]) -> Caller:
     if not signature.bindings:
         unknown = ", ".join(f"`{name}`" for name in signature.unknown)
         needed = ", ".join(f"`{name}`" for name in signature.contract.required)
+        needed = needed.replace("critic", "values")
         raise CouldNotCall(f"What should {unknown} get?" if unknown else f"It must take {needed}.")
     offered, errors = Maker(signature.contract).samples(), []
     best: _Trial | None = None
+    unswapped = None
     for layout, container, binding in itertools.product(
         _layouts(signature), _CONTAINERS, signature.bindings
     ):
         if best and _settled(best, layout, container, binding):
             continue
         for caller in _callers(signature, layout, container, binding):
+            if caller.swapped and errors and errors[-1][1] is unswapped:
+                continue
+            unswapped = caller
             fitted = enumerate(caller.fit(caller.first(case)) for case in offered)
             samples = ((index, case) for index, case in fitted if case and admits(case))
             index, first = next(samples)

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmcredit.testing.calling import Caller
-from lmcredit.testing.cases import Case, shape, shrink, take
+from lmcredit.testing.cases import Case, right_padded, shape, shrink, take
 from lmcredit.testing.contract import Probe, Result, Target
 from lmcredit.testing.contracts.common import CRASH, WRONG_OUTPUT, WRONG_RESULT
 from lmcredit.testing.report import Check, Fault, Finding
 from lmcredit.testing.text import literal, show
 
 _HIDDEN = "hidden by a fault above"
-_MOST_CAUSES_AT_ONCE = 3
 _FREEDOMS = {
     "none": "",
     "scale": ", times any positive scale",
@@ -59,8 +58,7 @@ class Examination:
         self.limits = {name: self.contract.preconditions[name] for name in rules.preconditions}
         self.name = call.signature.name
         self.ordinary = self._admitted([self.contract.ordinary])
-        result = call(self.ordinary[0])
-        self.returned, self.lenient = result.outputs, result.keyed or not call.native
+        self.returned = call(self.ordinary[0]).outputs
         self.causes: list[Cause] = []
         self.findings: dict[str, Finding] = {}
         self.faults: dict[str, Fault] = {}
@@ -119,10 +117,10 @@ class Examination:
         if not first:
             refused = all(self.call(case).error for case in cases)
             return Check(probe.name, not_tested="the function refuses this input" * refused)
-        smallest = self._shrink(case, seen)
+        smallest = self._shrink(case, seen, fault := self._fallback(probe))
         # A function with a memory may not misbehave twice alike.
         case, texts = (smallest, again) if (again := seen(smallest)) else (case, first)
-        return Check(probe.name, (self._record(self._fallback(probe), case, *texts),))
+        return Check(probe.name, (self._record(fault, case, *texts),))
 
     def _diagnose(self, probe: Probe, failed: list[Run], passed: list[Run]) -> Check:
         def controlled(case: Case) -> bool:
@@ -134,7 +132,7 @@ class Examination:
 
         def found(fault: Fault, case: Case, isolates: Callable[[Case], bool]) -> Check:
             symptom = self._failure(case)
-            case = self._shrink(case, lambda c: self._failure(c) == symptom and isolates(c))
+            case = self._shrink(case, lambda c: self._failure(c) == symptom and isolates(c), fault)
             result = self.call(case)
             if result.error and (probe.core or fault is WRONG_RESULT):
                 fault = WRONG_OUTPUT if result.malformed else CRASH
@@ -185,8 +183,10 @@ class Examination:
         fitted = filter(None, map(self.call.fit, cases))
         return [case for case in fitted if all(holds(case) for holds in self.limits.values())]
 
-    def _shrink(self, case: Case, shows: Callable[[Case], Any]) -> Case:
-        return shrink(case, lambda smaller: next(filter(shows, self._admitted([smaller])), None))
+    def _shrink(self, case: Case, shows: Callable[[Case], Any], fault: Fault) -> Case:
+        # Counted in tokens and not in seconds, so that a report is the same on every machine.
+        budget = 2_000 if fault.fragile or fault.convention else 25_000
+        return shrink(case, lambda c: next(filter(shows, self._admitted([c])), None), budget)
 
     def _targets(self, case: Case, causes: Sequence[Cause] | None = None) -> Mapping[str, Target]:
         """What a function with these causes gives; by default, with those found so far."""
@@ -212,23 +212,15 @@ class Examination:
         return symptom
 
     def _explain(self, known: Sequence[Cause], runs: Sequence[Run]) -> Sequence[Cause]:
-        """The fewest causes with which the model reproduces every run."""
+        """The cause, or the two, with which the model reproduces every run."""
         if any(result.error for _, result in runs):
             return ()
-        for count in range(1, _MOST_CAUSES_AT_ONCE + 1):
-            # Three at once are a convention or two and a bug, never three bugs.
-            for causes in itertools.combinations(known, count):
-                keys = [key for cause in causes for key in cause.settings]
-                likely = count < 3 or any(cause.fault.convention for cause in causes)
-                if (
-                    likely
-                    and len(set(keys)) == len(keys)
-                    and not any(
-                        self._symptom(case, [*self.causes, *causes], result)
-                        for case, result in runs
-                    )
-                ):
-                    return causes
+        for causes in [*zip(known), *itertools.combinations(known, 2)]:
+            keys = [key for cause in causes for key in cause.settings]
+            if len(set(keys)) == len(keys) and not any(
+                self._symptom(case, [*self.causes, *causes], result) for case, result in runs
+            ):
+                return causes
         return ()
 
     def _name(self, cause: Cause, known: Sequence[Cause], cases: Sequence[Case]) -> Finding:
@@ -244,7 +236,7 @@ class Examination:
                 self._symptom(case, causes, result) for causes in (others, accepted, *excuses)
             )
 
-        case = self._shrink(next(filter(shows, cases), cases[0]), shows)
+        case = self._shrink(next(filter(shows, cases), cases[0]), shows, cause.fault)
         return self._compare(cause.fault, case, accepted)
 
     def _compare(self, fault: Fault, case: Case, causes: Sequence[Cause]) -> Finding:
@@ -280,7 +272,13 @@ class Examination:
     ) -> Finding:
         """The finding of this kind. If there is one already, the earlier, simpler one stands."""
         rules, check = self.rules, self.contract.check
-        verdict, advice = fault.judge(rules.conventions, rules.strict, self.lenient)
+        if (
+            self.call.signature.says_right_padded
+            and "mask" in case
+            and not right_padded(case["mask"])
+        ):
+            fault = replace(fault, fragile=True)
+        verdict, advice = fault.judge(rules.conventions, rules.strict)
         broken = [name for name, holds in self.contract.preconditions.items() if not holds(case)]
         if broken and not advice:
             advice = f"if such input never occurs, declare the precondition {' or '.join(broken)}"

@@ -25,16 +25,14 @@ class Fault:
         """The same fault, as another contract or probe reproduces it."""
         return replace(self, models=models)
 
-    def judge(
-        self, declared: Collection[str], strict: bool = False, lenient: bool = False
-    ) -> tuple[Verdict, str]:
+    def judge(self, declared: Collection[str], strict: bool = False) -> tuple[Verdict, str]:
         """How this counts, and how the caller could accept it."""
         if self.kind in declared:
             return "declared", ""
         advice = f"declare the convention {self.kind}"
         if self.convention:
             return "fault" if strict else "convention", advice
-        verdict: Verdict = "caution" if self.fragile and lenient and not strict else "fault"
+        verdict: Verdict = "caution" if self.fragile and not strict else "fault"
         return verdict, f"if {self.defence}, {advice}" if self.defence else ""
 
 

@@ -4,6 +4,7 @@ Meaning comes from names and never from trying, or a bug could pass as another c
 """
 
 import ast
+import builtins
 import contextlib
 import copy
 import functools
@@ -65,6 +66,9 @@ class Record(SimpleNamespace):
     def __contains__(self, key: str) -> bool:
         return key in vars(self)
 
+    def keys(self) -> list[str]:
+        return [*vars(self)]
+
     def get(self, key: str, default: Any = None) -> Any:
         return vars(self).get(key, default)
 
@@ -84,7 +88,8 @@ class Signature:
         self.derived = False  # whether the object has numbers that may follow from its settings
         self.choices: list[tuple[Slot, list[Role]]] = []
         self.unknown = self._by_name()
-        self.recognised = len(self._gives() & {*contract.parameters, *contract.extras})
+        guesses = len(self.unknown) + len(contract.assumed.keys() - self._gives())
+        self.likelihood = len(self.choices) + len(self.constants) - guesses
         self.bindings = self._by_position()
 
     def _roles(self, name: str, spare: bool = True) -> list[Role]:
@@ -119,7 +124,7 @@ class Signature:
                 scope = inspect.getclosurevars(self.body)
                 self._attributes({**scope.globals, **scope.nonlocals}, writable=False)
         if any(given is record for given in self.records.values()):
-            for name in sorted(self.mentions - self.parameters.keys()):
+            for name in sorted(self.mentions - self.parameters.keys() - vars(builtins).keys()):
                 self._add(Slot(name, record), spare=False)
         return unknown
 
@@ -189,10 +194,20 @@ class Signature:
     def _complete(self, binding: Binding) -> bool:
         def met(role: Role) -> bool:
             others = features([pair for pair in binding if pair[1] is not role])
-            return not role.requires or not others.isdisjoint(role.requires.split())
+            required = not role.requires or not others.isdisjoint(role.requires.split())
+            return required and role.excludes not in others
 
         given = features(binding) | self.constants.keys()
         return given >= set(self.contract.required) and all(met(role) for _, role in binding)
+
+    @property
+    def says_right_padded(self) -> bool:
+        """Whether its docstring promises right padding, and speaks of no other mask."""
+        text = (inspect.getdoc(self.body) or "").lower()
+        other = re.search(
+            r"gap|tool|left|turn\b|turns|observation|hole|skip", text.replace("return", "")
+        )
+        return bool(re.search(r"right[- ]pad|padded on the right", text)) and not other
 
     @functools.cached_property
     def returned(self) -> list[str]:

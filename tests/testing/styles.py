@@ -157,7 +157,7 @@ BROKEN = [
     METHOD.edit("gamma-misapplied", "self.gamma * following", "following"),
     GENERATIONS.edit("interleaved-groups", "view(-1, num_generations)", "view(num_generations, -1).T", ".flatten()", ".T.flatten()"),
     GENERATIONS.edit("wrong-scale", ".std(", ".var("),
-    LISTS.edit("bootstrap-after-termination", " * masks[t] - ", " - "),
+    LISTS.edit("gamma-misapplied", "gamma * values", "values"),
     GYM.edit("truncation-as-end", "~terminated -", "~(terminated | truncated) -"),
     GYM.edit("credit-crosses-episodes", "~(terminated | truncated)", "~terminated"),
     BUFFER.edit("truncation-as-end", "= last_value if", "= 0 if"),

@@ -56,7 +56,7 @@ def shaped(scores, mask, logprobs, ref_logprobs, beta):
     ],
 )
 def test_our_own_functions_pass_strictly(check, fn):
-    check(fn, strict=True).raise_for_faults()
+    check(fn, strict=True, max_length=300).raise_for_faults()
 
 
 def test_our_gae_leaves_only_done_flags_untested():

@@ -18,12 +18,13 @@ def examine(specimen):
 def named(report):
     # Nearly every implementation skips a masked reward; test_checks.py covers that convention.
     conventions = {finding.kind for finding in report.conventions} - {"masked-rewards-dropped"}
-    return sorted([*(finding.kind for finding in report.faults), *(f"~{k}" for k in conventions)])
+    bugs = report.faults + report.cautions
+    return sorted([*(finding.kind for finding in bugs), *(f"~{k}" for k in conventions)])
 
 
 @pytest.mark.parametrize("specimen", zoo.RIGHT, ids=str)
 def test_a_right_implementation_has_no_fault(specimen):
-    report = examine(specimen) if specimen.kinds else specimen.report()
+    report = examine(specimen)
     assert report.ok, str(report)
     assert named(report) == sorted(specimen.kinds)
     assert not any("hidden" in reason for reason in report.not_tested.values())
@@ -35,7 +36,10 @@ def test_each_bug_is_one_finding_with_a_test_that_fails_until_it_is_fixed(specim
     report = examine(specimen)
     assert named(report) == sorted(specimen.kinds), str(report)
     fixed = next(right for right in zoo.RIGHT if right.style == specimen.style)
-    for fault in report.faults:
+    assert all(KINDS[finding.kind].fragile for finding in report.cautions)
+    for fault in report.faults + report.cautions:
+        if "lmcredit.testing" in fault.test:  # it runs the kit again; test_discovery.py tries one
+            continue
         with pytest.raises(Exception):  # noqa: B017 (some bugs are crashes)
             zoo.pasted(fault, specimen.build())()
         zoo.pasted(fault, fixed.build())()
@@ -46,12 +50,7 @@ def test_every_kind_has_an_implementation_that_shows_it():
 
     specimens = zoo.RIGHT + zoo.BROKEN + styles.BROKEN
     shown = {kind.lstrip("~") for specimen in specimens for kind in specimen.kinds}
-    assert shown | KINDS_SHOWN | {"masked-rewards-dropped", "empty-batch"} == KINDS.keys()
-
-
-def test_a_loss_that_divides_by_an_empty_mask_gets_a_caution():
-    report = zoo.LOCAL.edit("", ".clamp(min=1)", "").report(max_length=16)
-    assert report.ok and [finding.kind for finding in report.cautions] == ["empty-batch"]
+    assert shown | KINDS_SHOWN | {"masked-rewards-dropped"} == KINDS.keys()
 
 
 @pytest.mark.parametrize("contract", [GAE, RETURNS, N_STEP], ids=lambda contract: contract.name)

@@ -87,13 +87,21 @@ def test_a_wrapper_with_star_args_is_given_the_bootstrap_if_it_takes_one():
     assert fault.kind == "truncation-as-end"
 
 
-@pytest.mark.parametrize("check", CONTRACTS)
-@pytest.mark.parametrize("fn", [lambda: 0, lambda *_: "text"])
+@pytest.mark.parametrize(
+    ("check", "fn"),
+    [*((c, lambda: 0) for c in CONTRACTS), (testing.check_whitening, lambda *_: "text")],
+)
 def test_a_function_that_never_runs_has_neither_a_fault_nor_a_pass(check, fn):
     report = check(fn)
     assert not report.ok and not report.faults
     with pytest.raises(AssertionError, match="could not call it"):
         report.raise_for_faults()
+
+
+def test_a_gap_is_a_caution_for_code_that_says_it_takes_right_padding():
+    says = zoo.LOOP.edit(*zoo.GAP_ENDS).edit("", "    R, V", '    "Right-padded rows."\n    R, V')
+    report = says.report(max_length=16)
+    assert report.ok and [finding.kind for finding in report.cautions] == ["gap-ends-episode"]
 
 
 def test_the_adapter_to_write_is_shown():

@@ -91,7 +91,8 @@ ROLES = [
     Role("discounts gamma done ending", r"discounts?|gammas|pcont(inues)?",
          "is γ at each step, and 0 where it ends an episode",
          lambda case: case["gamma"] * ~_terminals(case)),
-    Role("next_values final bootstrap", r"next_?(state_)?v(al|alue)?s?|v(alues)?_(next|tp1|s_)|v_t",
+    Role("next_values final bootstrap critic",
+         r"next_?(state_)?v(al|alue)?s?|v(alues)?_(next|tp1|s_)|v_t",
          "is the value after each step", _next_values),
     Role("bootstrap", _BOOTSTRAP),
     Role("finals final bootstrap", _BOOTSTRAP, "is the value after each step that ends an episode",
@@ -109,9 +110,9 @@ ROLES = [
     Role("terminals done ending", rf"(next_)?{_DONE}|end_flags?|(episode_)?ends?",
          "is true where a step ends an episode", _terminals),
     Role("terminated ending", rf"{_DONE}|finished|ended|has_eos", "is true for a row that ended",
-         lambda case: ~case["truncated"]),
+         lambda case: ~case["truncated"], excludes="cuts"),
     Role("cuts timeouts", _TRUNCATED, "is true where a step is cut off", _cuts, "terminals ends"),
-    Role("truncated ending", _TRUNCATED),
+    Role("truncated ending", _TRUNCATED, excludes="ends"),
     Role("continues done ending", _GOES_ON, "is 0 where a step ends an episode",
          lambda case: ~_terminals(case)),
     Role("continues done ending", "mask", "is 0 where a step ends an episode",
@@ -127,10 +128,10 @@ ROLES = [
     DEVICE,
 ]
 VALUES = [
-    Role("values", _VALUES),
-    Role("values longer_values bootstrap", _VALUES,
+    Role("values critic", _VALUES),
+    Role("values longer_values bootstrap critic", _VALUES,
          "has T + 1 entries, the last being the bootstrap",
-         _values_and_bootstrap),
+         _values_and_bootstrap, excludes="next_values"),
 ]
 LAMBDA = Role("lam",
     r"l|tau|(gae_|td_)?(lam|lambd|lambda_?|lmbda?|lamb?da?|lamb)(_gae)?|trace_decay")

@@ -355,9 +355,16 @@ _PROBES = [
     common.NAN_FILLER.but(cases=lambda make: [
         *common.NAN_FILLER.cases(make), make(bootstrap=np.array([np.nan]))]),
     *common.MASK_DTYPES,
-    Probe("precision", _precisions, [_HALF], lambda case: [without(case, "dtype")], refusal=Fault(
+    Probe("precision", _precisions, [_HALF], lambda case: [without(case, "dtype")],
+          refusal=Fault(
         "precision-refused", "Input in a floating dtype other than float32 is refused.",
         "The failure is loud, so a cast at the call is enough.", convention=True)),
+    Probe("whole numbers", lambda make: [make(rewards=np.array([[1, 0, 2, 0, 1, 1]]))], [
+        Fault("integer-rewards",
+              "Integer rewards give wrong results, as in a `zeros_like(rewards)`.",
+              "Environments and 0/1 verifiers pay integers, and every sum is then rounded down.",
+              fragile=True)],
+          inspect=common.agrees_with(lambda case: times(case, 1.0), "for floats too")),
     Probe("masked rewards", lambda make: [make("1110", rewards=np.array([[0.2, 0.7, 0.4, 1]]))], [
         Fault("masked-rewards-dropped",
               "A reward on a masked position is dropped without an error.",
@@ -404,7 +411,9 @@ def _contract(name: str, check: str, hint: str, parameters: str, faults: list[Fa
         check,
         hint,
         ours,
-        required=tuple(key for key in ours if key in ("rewards", "values", "n")),
+        required=tuple(
+            k.replace("values", "critic") for k in ours if k in ("rewards", "values", "n")
+        ),
         roles=[*(role for key in ours for role in own.get(key, ())), *return_roles.ROLES],
         outputs=outputs,
         make=partial(_make, ours),
@@ -425,9 +434,10 @@ def _contract(name: str, check: str, hint: str, parameters: str, faults: list[Fa
 
 
 # fmt: off
-GAE = _contract("GAE", "check_gae", "gae|advantage|lambda", "rewards values mask gamma lam",
+GAE = _contract("GAE", "check_gae", "gae|lambda", "rewards values mask gamma lam",
                 _WITH_VALUES + _GAE_ONLY)
-RETURNS = _contract("discounted returns", "check_returns", "return|discount|to_?go",
+RETURNS = _contract("discounted returns", "check_returns",
+    r"^(?!.*(gae|lambda|step|adv)).*(return|discount|to_?go)",
                     "rewards mask gamma", [_WHITENED_RETURNS])
 N_STEP = _contract("n-step returns", "check_n_step_returns", "n_?step",
                    "rewards values mask gamma n", [_WINDOW, *_WITH_VALUES])

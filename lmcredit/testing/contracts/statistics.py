@@ -97,6 +97,16 @@ def _misscaled(call: Call, case: Case) -> common.Seen:
     )
 
 
+def _shares_a_scale(call: Call, case: Case) -> common.Seen:
+    own = case["groups"] == 0
+    louder = times(case, np.where(own, 1, 9))
+    plain, other = (call(c).outputs.get("advantages") for c in (case, louder))
+    if plain is None or other is None or np.allclose(plain[own], other[own], rtol=1e-3):
+        return None
+    return (f"advantages={show(plain[own])}, whatever other groups score",)
+    f"advantages={show(other[own])}"
+
+
 def _whitened(
     case: Case,
     biased: bool = False,
@@ -231,6 +241,10 @@ GROUPS = Contract(
               lambda case: [take(case, case["groups"].argsort(), axis=0)]),
         Probe("uneven groups", _sized([3, 5], [4, 2, 3], [2, 9]), [_MEMBERSHIP], _each_group),
         Probe("scale", _sized([6]), [_WRONG_SCALE], inspect=_misscaled, last_resort=True),
+        Probe("other groups", _sized([3, 3]), inspect=_shares_a_scale, last_resort=True, faults=[
+            Fault("batch-scale", "A group's advantages are scaled by the whole batch's spread.",
+                  "This is Lite PPO. GRPO divides by the group's own deviation.",
+                  convention=True)]),
         *_NUMBERS, common.SMALL.but(cases=common.scaled(1e-2)),
         Probe("group ids", _numbered(np.repeat([3, 70], 4), np.repeat([-2, -1, 1], 4)), [_IDS],
               _renumbered, needs="ids"),

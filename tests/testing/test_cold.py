@@ -1,0 +1,30 @@
+"""Functions that were written without sight of the kit, each with a copy that has one bug."""
+
+import pytest
+
+from lmcredit.testing import matching_check
+from tests.testing.cold import first_right, first_wrong
+
+PAIRS = {
+    name: (right.FUNCTIONS[name], wrong.FUNCTIONS[name])
+    for right, wrong in [(first_right, first_wrong)]
+    for name in right.FUNCTIONS
+}
+# These two changes cannot be told from right code, so they are named and do not fail.
+NAMED_ONLY = {
+    "discount_rewards": "integer-rewards",  # several of the right functions round integers too
+    "grpo_outcome_advantage": "batch-scale",  # a published method
+}
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_right_one_passes_and_the_bug_is_named_with_no_adapter_or_option(name):
+    right, wrong = (matching_check(fn)(fn, max_length=40) for fn in PAIRS[name])
+    right.raise_for_faults()
+    if name in NAMED_ONLY:
+        kinds = [{f.kind for f in r.cautions + r.conventions} for r in (right, wrong)]
+        assert kinds[1] - kinds[0] == {NAMED_ONLY[name]}
+    else:
+        assert wrong.faults, str(wrong)
