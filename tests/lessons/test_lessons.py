@@ -1,170 +1,251 @@
-"""Each lesson is run as a reader would run it, and its claims are read from its variables."""
+"""Each lesson is run on seeds other than its page's, and its claims are read from its variables.
+
+Expected numbers are those that the lesson works by hand, or are derived here. The few that come
+from a pretrained model are those that the text quotes, to the digits that it quotes.
+"""
 
 import re
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
-import matplotlib
 import numpy as np
 import pytest
-from matplotlib import pyplot
 from pytest import approx
 
-ROOT = Path(__file__).parents[2]
-LESSONS = sorted((ROOT / "examples/lessons").glob("*.py"))
+SEEDS = [41, pytest.param(42, marks=pytest.mark.slow)]
+pytestmark = pytest.mark.parametrize("seed", SEEDS)
+
+
+def wording(printed):
+    return "".join(re.sub(r"[-+]?\d[\d.e+-]*", "0", printed).split())
 
 
 @pytest.fixture
-def lesson(tmp_path, monkeypatch):
+def lesson(pages, seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    matplotlib.use("Agg")
+    pages.pyplot.switch_backend("Agg")
 
-    def run(name):
-        (path,) = (path for path in LESSONS if path.stem[2:] == name)
-        variables = runpy.run_path(str(path))
-        assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+    def run(number):
+        path = pages.LESSONS[number - 1]
+        variables, printed = pages.run(path, seed)
+        page = (pages.PAGES / pages.page_name(path)).read_text(encoding="utf-8")
+        assert wording(pages.page(path, printed)) == wording(page)
+        assert (tmp_path / f"{path.stem[3:]}.png").stat().st_size > 10_000
         return SimpleNamespace(**variables)
 
-    yield run
-    pyplot.close("all")
+    return run
 
 
-@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
-def test_a_lesson_has_cells_a_page_and_a_figure(path):
-    page = ROOT / "docs/course" / f"{path.stem.replace('_', '-')}.md"
-    assert path.read_text(encoding="utf-8").startswith("# %% [markdown]")
-    assert page.name in (page.parent / "README.md").read_text(encoding="utf-8")
-    links = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
-    targets = {(page.parent / link).resolve() for link in links}
-    assert {path, ROOT / "docs/images" / f"{path.stem[2:]}.png"} <= targets
-    assert all(target.exists() for target in targets)
+def same(expected, *results):
+    """The lesson's table and token forms both give what it worked by hand."""
+    for result in results:
+        result = result.detach() if hasattr(result, "detach") else result
+        assert np.ravel(result) == approx(np.ravel(expected), abs=1e-5)
 
 
-def test_the_dictionary_names_real_functions():
-    import lmcredit
-    import tabular
+def rising(numbers):
+    return (np.diff(list(numbers)) > 0).all()
 
-    text = (ROOT / "docs/course/dictionary.md").read_text(encoding="utf-8")
-    names = re.findall(r"`(lc|tb)\.(\w+)", text)
-    assert len(names) > 30
-    packages = {"lc": lmcredit, "tb": tabular}
-    assert [name for short, name in names if name not in packages[short].__all__] == []
+
+def test_values(lesson, course):
+    ran, tasks = lesson(1), course("tasks")
+    same([0.2, 0.4, 0.8], ran.exact.values[:3])
+    same([0.2, 0.4, 0.2], ran.by_states, ran.by_tokens)
+    same([1, 1, 1], ran.returns)
+    assert ran.aimless.values[8] < 0 and ran.best.values[8] == approx(0.9**4)
+    assert ran.sampled == approx(ran.tree.values[0], abs=4 * 0.5 / 10_000**0.5)
+    praise, blame = ran.credit
+    assert praise.argmax() == 0 and ran.tree.policy[ran.tree.state([" very"]), 0] > 0.85
+    assert blame[0] < 0.9 * blame.sum() and blame[2] == approx(0, abs=1e-3)
+    same(np.array([1, 0]) - ran.tree.values[0], [praise.sum(), blame.sum()])
+    # The later lessons import the very tasks that this one builds.
+    assert np.array_equal(ran.corridor.transitions, tasks.corridor.transitions)
+    same(ran.walker, tasks.walker)
+    same(ran.tree.values, tasks.food_tree().values)
 
 
 def test_monte_carlo_and_td(lesson):
-    ran = lesson("monte_carlo_and_td")
-    assert np.array_equal(ran.mc_targets[0.0], ran.mc_targets[1.0])
-    assert ran.mc_targets[0.0].mean() == approx(0.5, abs=0.03)
-    assert ran.mc_targets[0.0].var() == approx(0.25, abs=0.01)  # a fair coin
-    for initial, targets in ran.td_targets.items():
-        assert targets[0].mean() == initial
-        assert abs(targets[4].mean() - 0.5) > 0.25  # still biased after 20 episodes
-        assert targets[-1].mean() == approx(0.5, abs=0.04)
+    ran = lesson(2)
+    for name, values in {"Monte Carlo": [0.55, 0.75, 0.8], "TD": [0.3, 0.55, 0.8]}.items():
+        same(values, ran.by_states[name], ran.by_tokens[name])
+    coins = ran.seen["Monte Carlo"]
+    assert coins.mean(1) == approx(0.5, abs=4 * 0.5 / 200**0.5)
+    assert coins.var(1) == approx(0.25, abs=0.02)
+    for initial in (0, 1):
+        targets = ran.seen[f"TD from {initial}"]
+        assert (targets[0] == initial).all()
+        assert abs(targets[2].mean() - 0.5) > 0.2 > 0.05 > abs(targets[-1].mean() - 0.5)
         assert targets.var(1).max() < 0.25 / 4
-    assert ran.sweeps_needed == {"TD(0)": 32, "4-step": 8, "λ = 0.95": 1}
-    assert ran.first_value["λ = 0.95"][1] == approx(0.95**31)
+    assert ran.sweeps == {n: 32 // n for n in (1, 4, 32)}
 
 
-def test_cliff(lesson):
-    ran = lesson("cliff")
-    late = {name: returns[400:].mean() for name, returns in ran.returns.items()}
-    assert late == approx({"Q-learning": -49.4, "SARSA": -26.5, "Expected SARSA": -20.8}, abs=2)
-    assert all(path[-1] == 47 for path in ran.paths.values())
-    steps = {name: len(path) - 1 for name, path in ran.paths.items()}
-    assert steps.pop("Q-learning") == 13 < min(steps.values())
-    assert ran.gaps[0.0] < 1e-9 and ran.gaps[0.1] > 1
-    never, fixed, glie = (share[-1] for share in ran.optimal.values())
-    assert never < 0.4 and fixed < 0.05 and glie > 0.95
+def test_td_lambda_and_gae(lesson):
+    ran = lesson(3)
+    same([0.55, 0.3, 0.4], ran.by_states, ran.by_tokens)
+    for traces, gae in ran.critics.values():
+        assert abs(traces - gae).max() < 1e-12 and np.count_nonzero(gae) > 5
+    # Errors of 1, 0 and 1 for GAE. TD(λ) has moved V(0) by the time that it comes back.
+    assert ran.revisited[1][0] == approx(0.1 * (1 + 0.25 + 1))
+    assert ran.revisited[0][0] == approx(0.1 + 0.05 * 0.1 + 0.125 * (1 - 0.105))
 
 
-def test_off_policy(lesson):
-    ran = lesson("off_policy")
-    own, rare, top_two = (estimate[-1] for estimate in ran.estimates.values())
-    assert own == approx(0.26, abs=0.005) and rare == approx(0.26, abs=0.025)
-    assert top_two == approx(0.26 - 0.2 * 1.0, abs=0.002)  # the third token's whole share is lost
-    assert "no coverage" in ran.refusal
-    assert ran.weights[-1] == approx([114.434] * 6 + [6.850, 335.001], abs=5e-4)
-    assert (np.diff(ran.largest.pop("all three")) > 0).all()
-    assert all(sizes.max() == sizes[0] > sizes[-1] for sizes in ran.largest.values())
+def test_gradient(lesson):
+    ran = lesson(4)
+    same([[0.1, -0.1], [0.2, -0.2], [0.04, -0.04]], ran.by_states, ran.by_tokens)
+    odds = np.array([1, 1, 4]) * np.exp([0.2, 0.4, 0.08])
+    same(odds / (1 + odds), ran.improved[:, 0])
+    for result in ran.measured.values():
+        assert result.gradient_scale.mean == approx(1, abs=4 * result.gradient_scale.se)
+    shifted, plain, centred, true = (r.gradient.variance.mean for r in ran.measured.values())
+    assert shifted / 100 > plain > centred > true > 1
+    lottery, *others = (runs[:, -1] for runs in ran.curves.values())
+    assert lottery.min() < 0.3 and all(final.min() > 0.8 for final in others)
 
 
-@pytest.mark.slow
-def test_greedy_tokens(lesson):
-    ran = lesson("greedy_tokens")
-    token, sentence, reward, regularised = ran.policies
-    assert ran.chances[sentence] > 1.3 * ran.chances[token]
-    assert ran.earned[token] == 0 and ran.earned[reward] > ran.earned[regularised] > 1
-    assert ran.chances[reward] < 0.01 < 0.2 < ran.chances[regularised]
-    assert (np.diff(ran.claimed["Q-learning"]) > 0).all() and ran.claimed["Q-learning"][-1] > 1
-    assert ran.claimed["Expected SARSA"] == approx([0] * 4, abs=0.02)
-    assert ran.tried[0] > 0.9 and ran.tried[-1] < 0.1
+def test_grpo_and_ppo(lesson):
+    ran = lesson(5)
+    same([1.5, -0.5, -0.5, -0.5], ran.advantages)
+    same([-1.65, -1.8, -0.75], ran.by_states, ran.by_tokens)
+    assert ran.pushing == [True, False, True]
+    assert all(runs[:, -1].mean() > 0.9 for runs in ran.curves.values())
+    assert ran.ties["GRPO"] > 0.4
+    clipped, free = (float(x.log().abs().max()) for x in ran.ratios.values())
+    assert -np.log(0.8) < clipped < free / 2
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_score_and_value(lesson):
-    ran = lesson("score_and_value")
-    assert ran.gap > 0.2 and ran.scores[0] - ran.values[0] > 0.5
-    assert np.ptp(ran.start_values) > 0.4
-    wrong, right = (result.gradient.squared_bias for result in ran.results.values())
-    assert wrong.mean > 0.1 and abs(right.mean) < 4 * right.se
+    ran = lesson(6)
+    same([-0.4, 0.8, 0.1], ran.by_states, ran.by_tokens)
+    same([0.2, 0.4, 0.2], ran.true)
+    but = ran.examples[-1]
+    assert ran.scores[but] > 0.99 and ran.values[but] == approx(ran.after_but[0], abs=1e-4)
+    assert ran.after_but[::2] == approx([0.36, 0.05], abs=0.006)
+    assert ran.after_but[1] == approx(ran.after_but[2], abs=0.02)  # more room changes little
+    assert np.ptp(ran.start_values) == approx(0.5, abs=0.05)
+    assert ran.biases["score"] > 1 / 3 and ran.biases["value"] < 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_bias_and_variance(lesson):
-    ran = lesson("bias_and_variance")
-    for score in ran.exact.values():
-        for bias in (score.advantages.squared_bias, score.gradient.squared_bias):
-            assert abs(bias.mean) < 4 * bias.se + 1e-12
-    noisy = ran.sweeps["GAE's λ"]
-    for scores in (ran.exact, noisy):
-        assert (np.diff([score.advantages.variance.mean for score in scores.values()]) > 0).all()
-    assert (np.diff([score.gradient.squared_bias.mean for score in noisy.values()]) < 0).all()
-    assert 0 < min(ran.update_error, key=ran.update_error.get) < 1
-    for head in ("linear", "pooled"):
-        assert ran.value_error[head] < ran.value_error["constant"] / 4
-        assert ran.fitted[head].gradient.squared_bias.mean < 0.01
-        assert ran.fitted[head].gradient.error.mean < 0.7 * ran.rloo.gradient.error.mean
-    assert ran.fitted["constant"].gradient_scale.mean < 0.5
+    ran = lesson(7)
+    for lam, row in {0.0: [0.5] * 3, 0.5: [0.15, 0.35, 0.6], 1.0: [-0.2, -0.2, 0.8]}.items():
+        same(row, ran.by_states[lam], ran.by_tokens[lam])
+    assert rising(-ran.squared_bias.mean(0)) and rising(ran.variance.mean(0)[2:])
+    assert ran.variance[:, -1].mean() > ran.variance[:, 0].mean()
+    assert abs(ran.squared_bias[:, -1]).max() < 0.002
+    assert rising(each.mean() for each in ran.best.values())
+    assert len(set(ran.best[64])) > 1
+    constant, *heads = ran.typical_error.values()
+    assert max(heads) < constant / 2
 
 
-@pytest.mark.slow
 def test_truncation(lesson):
-    ran = lesson("truncation")
+    ran = lesson(8)
+    assert ran.by_states == approx({"terminated": 0.2, "truncated": 0.6})
+    same([0.2, -0.4], ran.by_tokens["terminated"].advantages)
+    same([0.2, 0.4], ran.by_tokens["truncated"].advantages)
     errors = {name: np.array(row) - ran.tree.values[0] for name, row in ran.estimates.items()}
-    noise = 0.02  # four standard errors of 10,000 episodes
-    assert errors["pay 0"][:2].max() < -0.2
-    assert errors["score the partial text"][0] < -0.15
-    assert errors["drop cut rows"][0] < -0.3 and errors["drop cut rows"][1:3].min() > 0.1
-    assert abs(errors["bootstrap, exact critic"]).max() < noise
+    noise = 4 * 0.5 / len(ran.episodes) ** 0.5
+    assert errors["pay 0"][:2].max() < -0.15
+    partial = errors["score the partial text"]
+    assert partial[0] < -0.15 and abs(partial[1:]).max() < 2 * noise
+    assert ran.estimates["drop cut rows"][0] == 0 and errors["drop cut rows"][1:3].min() > 0.08
+    assert abs(errors["bootstrap, true values"]).max() < noise
     assert abs(errors["bootstrap, learned critic"]).max() < 2 * noise
-    assert ran.estimates["pay 0"] == approx(ran.deadline, abs=noise)
-    assert ran.estimates["bootstrap, exact critic"][1] > ran.deadline[1] + 0.2
-    assert (
-        ran.credit["pay 0"] < 0 < ran.credit["truth"] == approx(ran.credit["bootstrap"], abs=0.01)
-    )
+    assert ran.credit["pay 0"] < 0 < ran.credit["truth"]
+    assert ran.credit["bootstrap"] == approx(ran.credit["truth"], abs=0.02)
+    assert ran.estimates["pay 0"] == approx(ran.with_deadline, abs=noise)
+    assert ran.estimates["bootstrap, true values"][1] > ran.with_deadline[1] + 0.15
 
 
 def test_tools(lesson):
-    ran = lesson("tools")
-    assert ran.call_credit["masked"] == approx([0.95**2] * len(ran.lengths))
-    assert ran.call_credit["counted as steps"] == approx([0.95 ** (2 + n) for n in ran.lengths])
-    assert ran.before_stop == {"text": [0.5, 0.5], "text and index": [1, 0]}
-    assert ran.unexplained == {"text": 1 / 4 * 0.5**2, "text and index": 0}
-    assert {name: rows[0].tolist() for name, rows in ran.credit.items()} == {
-        "token": [0, 1 / 8, 1 / 4, 1 / 2],  # the value doubles from 1/8 at each piece of good news
-        "turn": [1 / 8, 1 / 8, 3 / 4, 3 / 4],
-        "episode": [7 / 8] * 4,
-    }
+    ran = lesson(9)
+    same([0.55, 0.4375], ran.by_states, [row[0] for row in ran.by_tokens])
+    # Row 0's value doubles from 1/8 at each piece of good news.
+    for name, replies in [("masked", np.zeros(len(ran.lengths))), ("as steps", ran.lengths)]:
+        fade = 0.95 ** np.array(replies)
+        same(fade * 0.95**2, ran.call_credit[f"zero critic, {name}"])
+        same(1 / 8 + fade * (0.95 / 4 + 0.95**2 / 2), ran.call_credit[f"text critic, {name}"])
+    same([0, 1 / 8, 1 / 4, 1 / 2], ran.td_errors["text"], ran.credit["token"][0])
+    same([0, 1 / 4, 1 / 2, 0], ran.td_errors["all-seeing"])
+    same([1 / 8, 1 / 8, 3 / 4, 3 / 4], ran.credit["turn"][0])
+    same([7 / 8] * 4, ran.credit["episode"][0])
     # V = p·q/2, and a coin's logit moves its p by p(1 − p) = 1/4.
-    assert all(rows.mean(0).tolist() == [0, 1 / 16, 1 / 16] for rows in ran.gradients.values())
-    assert (np.diff([rows.var(0).sum() for rows in ran.gradients.values()]) > 0).all()
+    same([0, 1 / 16, 1 / 16], *(rows.mean(0) for rows in ran.moves.values()))
+    assert rising(float(rows.var(0).sum()) for rows in ran.moves.values())
+
+
+def test_forks(lesson):
+    ran = lesson(10)
+    same([0.4, 0.5, 0.8, 1], ran.by_states)
+    same([0.5, 0.8, 1], ran.by_tokens)
+    for rows in ran.estimates.values():
+        assert (abs(rows.mean(0) - ran.truth) <= 4 * rows.std(0) / len(rows) ** 0.5 + 1e-6).all()
+    resampling, forks = (((rows - ran.truth) ** 2).mean(0) for rows in ran.estimates.values())
+    assert forks.sum() < resampling.sum() / 4 and (forks / resampling).argmax() == 0
+    assert ran.truth[:2] == approx([0.48, 0.06], abs=0.006)
+    start, error = float(ran.credit.values[0, 0]), float(ran.credit.errors.norm())
+    assert float(ran.credit.advantages.sum()) == approx(1 - start, abs=1e-4)
+    assert start == approx(ran.scores.mean(), abs=3 * error + 0.05)
+
+
+def test_cliff(lesson):
+    ran = lesson(11)
+    same([-4.5, 0, 0.5], ran.by_states, 0.5 * np.array(ran.by_tokens))
+    late = {name: returns[400:].mean() for name, returns in ran.returns.items()}
+    assert min(late, key=late.get) == "Q-learning" and late["Q-learning"] < late["SARSA"] - 10
+    assert late["Q-learning, softmax"] == approx(late["Expected SARSA"], abs=5)
+    fatal = ran.cliff.rewards == -100
+    falls = {name: np.mean([run.visits[fatal] for run in runs]) for name, runs in ran.runs.items()}
+    assert falls["Q-learning, softmax"] < 2 and falls["Q-learning"] > 10  # for each fatal step
+    assert ran.optimal[36].max() == approx(-13)
+    # The table solves the Bellman equation of its own ε-greedy policy.
+    following = ran.cliff.transitions["next_state"].reshape(-1, 4)
+    worth = 0.9 * ran.slipping.max(1) + 0.1 * ran.slipping.mean(1)
+    same(ran.slipping[:37], (ran.cliff.rewards + worth[following])[:37])
+    gap = ran.optimal - ran.slipping
+    assert gap.min() > -1e-9 and gap.max() == approx(7.7, abs=0.05)
+    never, large, small, by_episode, by_visit = ran.found.values()
+    assert all(100 / (100 + run.visits[1].sum()) > 1 / 16 for run in ran.tries)  # by_visit's ε
+    assert never < 0.5 and max(large, by_visit) < 0.1 and min(small, by_episode) > 0.9
+
+
+def test_greedy_tokens(lesson):
+    ran = lesson(12)
+    same([0.5, 0], ran.by_states, ran.by_tokens)
+    decoded, likeliest, hacked, restrained = ran.written.values()
+    assert likeliest[1] > 1.3 * decoded[1] and restrained == likeliest
+    assert hacked[0] == " very very very good." and hacked[1] < 0.001
+    assert rising(ran.claimed["Q-learning"]) and ran.claimed["Q-learning"][-1] > 1
+    assert ran.claimed["Expected SARSA"] == approx([0] * 4, abs=0.05)
+    assert ran.tried[0] > 0.9 and ran.tried[-1] < 0.1
+
+
+def test_off_policy(lesson):
+    ran = lesson(13)
+    same([4, 2, 2], ran.by_states, ran.by_tokens[1e9])
+    same([1, 1, 1], ran.by_tokens[1.0])
+    own, rare, top_two = ran.weighted.values()
+    for samples, mean in [(own, 0.06 + 0.2), (rare, 0.06 + 0.2), (top_two, 0.06)]:
+        assert samples.mean() == approx(mean, abs=4 * samples.std() / len(samples) ** 0.5)
+    assert top_two.std() < own.std() == approx(rare.std() / 5, rel=0.15)
+    # The mean update is linear, so 999 of them are one matrix power.
+    errors = 0.99 * ran.shared[[6] * 7] - ran.shared
+    updates = np.linalg.matrix_power(np.eye(8) + 0.01 * ran.shared.T @ errors / 7, 999)
+    growing = ran.largest.pop("all three")
+    assert rising(growing) and growing[-1] == approx(abs(ran.shared @ updates @ ran.start).max())
+    assert all(sizes.max() == sizes[0] > sizes[-1] for sizes in ran.largest.values())
 
 
 def test_average_reward(lesson):
-    ran = lesson("average_reward")
-    assert ran.gains == approx(np.where(ran.gammas > 3 ** (-1 / 5), 2, 1))
-    assert ran.best == approx(2)
-    assert list(ran.learned.values()) == approx([1, 2])
-    (discounted, _), (average, gain) = ran.writers.values()
-    assert discounted[-1] < 0.1 and average[-1] > 0.95 and gain == approx(2, abs=0.05)
+    ran = lesson(14)
+    by_hand = {"R-learning": [-1, -1, 2], "TTD(λ)": [-1.5, 0, 2], "R(λ)": [-1, 0, 2]}
+    for name, targets in by_hand.items():
+        same(targets, ran.by_states[name], ran.by_tokens[name])
+    # 5γ⁴/(1 − γ⁵) = 20γ⁹/(1 − γ¹⁰) where 1 + γ⁵ = 4γ⁵.
+    same(np.where(ran.gammas > 3 ** (-1 / 5), 2, 1), ran.gains)
+    assert list(ran.in_tables.values()) == approx([1, 2, 2, 2], abs=0.11)
+    (discounted, _), *others = ran.on_tokens.values()
+    assert discounted[-1] < 0
+    assert all(leads[-1] > 0 and gain == approx(2, abs=0.1) for leads, gain in others)
+    assert max(ran.wrong["R(λ)"], ran.wrong["TTD(λ)"]) < ran.wrong["R-learning"]
