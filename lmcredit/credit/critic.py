@@ -56,7 +56,7 @@ class Critic:
     def __init__(self, members: Members, reader: Reader, on_truncation: str, gamma: float) -> None:
         self.on_truncation, self.gamma = on_truncation, gamma
         self._members, self._reader = members, reader
-        self._trainer: Trainer | None = None
+        self._trainer: Trainer[Ensemble] | None = None
         self._quality: Quality | None = None
         self._folds: dict[int, int] = {}  # by `_keys`
         self._recent: tuple[Episodes, list[Row]] | None = None  # to train on again, and to audit
@@ -68,8 +68,12 @@ class Critic:
         if self._quality is None:
             assert self._recent is not None
             episodes, old = self._recent
-            new = self._reader._replace(judge=None).rows(episodes)  # the weights have moved
-            rows = [row._replace(states=now.states) for row, now in zip(old, new, strict=True)]
+            # The weights have moved since these rows were read. Their prefix scores have not.
+            reader = self._reader._replace(judge=None) if self.prefix_stride else self._reader
+            rows = [
+                row._replace(states=now.states, scores=now.scores if reader.judge else row.scores)
+                for row, now in zip(old, reader.rows(episodes), strict=True)
+            ]
             with seeded(0, self._reader.model.device):  # looking must not change a training run
                 self._quality = audit(self._members, self._reader, episodes, rows, self.gamma)
         return self._quality
@@ -225,6 +229,11 @@ class Critic:
             folds = torch.stack([row.fold for row in rows]).tolist()
             self._folds.update(zip(_keys(episodes), folds, strict=True))
         keep = max(AUDITED_ROWS, len(rows)) if self._recent else AUDITED_ROWS
+        # Copies, or a few rows would hold on to all that were read with them.
+        episodes, rows = (
+            episodes[-keep:],
+            [r._replace(states=r.states.clone()) for r in rows[-keep:]],
+        )
         if self._recent and _drawn_alike(self._recent[0], episodes):
             episodes, rows = Episodes.concat([self._recent[0], episodes]), self._recent[1] + rows
         self._recent = episodes[-keep:], rows[-keep:]

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,9 @@ class Network(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For Adam."""
         raise NotImplementedError
+
+
+N = TypeVar("N", bound=Network)
 
 
 @contextmanager
@@ -79,10 +82,10 @@ def targets(batch: Row, values: Tensor, lam: float, gamma: float) -> tuple[Tenso
     return returns.where(batch.mask, returns.roll(1, 2)), batch.mask | ends_turn
 
 
-class Trainer:
+class Trainer(Generic[N]):
     """Trains `network`, and keeps in `average` the running mean of its weights."""
 
-    def __init__(self, network: Network, gamma: float) -> None:
+    def __init__(self, network: N, gamma: float) -> None:
         self.network, self.average, self.gamma = network, copy.deepcopy(network), gamma
         self.optimiser = torch.optim.Adam(network.parameter_groups(), fused=True)
 
