@@ -1,6 +1,6 @@
 """`sample` beside its peers. Name some of the parts at the bottom, or none for all.
 
-`shape` and `lengths` use random weights, need no network, and run on CUDA if there is any.
+`shape`, `lengths` and `explain` use random weights, need no network, and run on any CUDA device.
 """
 
 import json
@@ -11,18 +11,22 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 import lmcredit as lc
 from benchmarks.timing import duration, print_table
 from lmcredit.episodes.prompts import encode_prompts
-from lmcredit.episodes.record import Sampling
 from lmcredit.model.batching import left_padded
-from lmcredit.model.forking import Fork
 
 OPENINGS = [
     "The train left the station and",
@@ -63,7 +67,8 @@ def smollm2_shape(dtype: torch.dtype = torch.float32, device: str = DEVICE) -> l
     )
     torch.manual_seed(0)
     lm = LlamaForCausalLM(config).eval().to(device, dtype)
-    return lc.ActorCritic(lm, SimpleNamespace(pad_token_id=2, eos_token_id=2), None)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0"))
+    return lc.ActorCritic(lm, PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2"), None)
 
 
 def random_ids(rows: int, length: int) -> list[list[int]]:
@@ -188,7 +193,6 @@ def llama() -> None:
 
 
 def lengths() -> None:
-    """Rows of unlike lengths: one long prompt among short ones, and an episode's forks."""
     model, short, long = smollm2_shape(), random_ids(40, 2), random_ids(1, 800)
     sample(model, short, 1, 2)  # warm-up
 
@@ -201,17 +205,35 @@ def lengths() -> None:
     header = ["New tokens", "40 of 2 tokens", "1 of 800", "Together", "Over their sum"]
     print_table("One long prompt among short ones", header, map(mixed, (2, 24)))
 
-    prompt, episode = random_ids(2, LIMIT)
-    forks = [Fork(prompt, episode[:t], LIMIT - t, episode[t]) for t in range(LIMIT)] * 2
-    (completions, _), seconds = timed(model.sample_forks, forks, 1.0, Sampling())
-    tokens, best = timed(sample, model, [prompt], len(forks), LIMIT)
-    speeds = sum(map(len, completions)) / seconds, tokens / best
-    cells = [f"{speeds[0]:.0f}", f"{speeds[1]:.0f}", f"{speeds[0] / speeds[1]:.0%}"]
-    header = ["Two forks at each position", f"sample, {len(forks)} rows", "Share"]
-    print_table(f"One episode of {LIMIT} tokens, tokens a second", header, [cells])
+
+def explain() -> None:
+    """One episode's forks, under a reward that takes no time, beside `sample` at its best."""
+    model, prompt, large = smollm2_shape(), random_ids(1, 32), DEVICE == "cuda"
+    episode = model.sample(prompt, LIMIT)
+    sample(model, prompt, 64, 2)  # warm-up
+    runs = (timed(sample, model, prompt, rows, LIMIT) for rows in (64, 1024 if large else 128))
+    best = max(tokens / seconds for tokens, seconds in runs)
+
+    def row(budget: int) -> list[str]:
+        options = {"max_new_tokens": LIMIT, "on_truncation": "end", "progress": False}
+        credit, seconds = timed(
+            lc.explain, model, episode, lambda texts: [*map(len, texts)], budget=budget, **options
+        )
+        speed = int(credit.sampled_tokens) / seconds
+        return [
+            str(budget),
+            duration(seconds),
+            f"{speed:.0f}",
+            f"{best:.0f}",
+            f"{speed / best:.0%}",
+        ]
+
+    header = ["Budget", "Time", "explain", "sample", "Share"]
+    title = f"One episode of {LIMIT} tokens on {DEVICE}, tokens a second"
+    print_table(title, header, map(row, (2000, 50_000 if large else 8000)))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (distilgpt2, smollm2, llama, lengths, shape)}
+    parts = {part.__name__: part for part in (distilgpt2, smollm2, llama, lengths, explain, shape)}
     for name in sys.argv[1:] or parts:
         parts[name]()

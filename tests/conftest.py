@@ -23,6 +23,11 @@ elif importlib.util.find_spec("triton"):
     BACKENDS += ["triton-cpu"]
 
 
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs a test on each back end; tensors made inside it are on that back end's device."""

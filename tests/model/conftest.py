@@ -4,11 +4,6 @@ import torch
 import lmcredit as lc
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def device(request):
-    return request.param
-
-
 @pytest.fixture
 def build(tiny_model, device, monkeypatch):
     """`tiny_model` on each device that there is, with short prompts worth sharing on all."""
