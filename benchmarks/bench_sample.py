@@ -209,7 +209,7 @@ def lengths() -> None:
 def explain() -> None:
     """One episode's forks, under a reward that takes no time, beside `sample` at its best."""
     model, prompt, large = smollm2_shape(), random_ids(1, 32), DEVICE == "cuda"
-    episode = model.sample(prompt, LIMIT)
+    episode = model.sample(prompt, LIMIT, 1)
     sample(model, prompt, 64, 2)  # warm-up
     runs = (timed(sample, model, prompt, rows, LIMIT) for rows in (64, 1024 if large else 128))
     best = max(tokens / seconds for tokens, seconds in runs)
