@@ -28,7 +28,9 @@ class Steps(NamedTuple):
     taken: Array | float | None  # None if it is `expected`
     trace: Array | float | None  # None if it is 1
 
-    dtype = property(variant)
+    @property
+    def dtype(self) -> tuple[object, ...]:
+        return variant(self)
 
 
 class Ends(NamedTuple):

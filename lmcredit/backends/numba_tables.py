@@ -14,7 +14,9 @@ class Table(NamedTuple):
     actions: Array
     greedy: bool
 
-    dtype = property(variant)
+    @property
+    def dtype(self) -> tuple[object, ...]:
+        return variant(self)
 
 
 @Kernel

@@ -92,7 +92,7 @@ class Credit:
 
     def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> Self:
         chosen = torch.arange(len(self), device=self.mask.device)[rows].reshape(-1)
-        picked = {
+        picked: dict[str, Any] = {
             name: x[chosen] for name, x in vars(self).items() if isinstance(x, Tensor | Episodes)
         }
         return dataclasses.replace(

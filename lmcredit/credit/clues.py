@@ -35,9 +35,8 @@ def features(edited: Array, seen: Array) -> Array:
 
     Scores count by rank among the sorted ones `seen`, so that a saturated reward still speaks.
     """
-    upto, without = sum(np.searchsorted(seen, edited, side) for side in ("left", "right")) / (
-        2 * len(seen)
-    )
+    ranks = np.searchsorted(seen, edited, "left") + np.searchsorted(seen, edited, "right")
+    upto, without = ranks / (2 * len(seen))
     moves = np.diff(upto, prepend=0.5)
     found = np.stack([moves, np.append(moves[1:], 0), upto[-1] - without])
     return found * ~np.isnan(edited).any()

@@ -320,7 +320,7 @@ def _paid(
 
 
 def _some(paid: TokenRewards, rows: Tensor) -> TokenRewards:
-    return TokenRewards(*(x[rows.to(x.device)] if isinstance(x, Tensor) else x for x in paid))
+    return TokenRewards._make(x[rows.to(x.device)] if isinstance(x, Tensor) else x for x in paid)
 
 
 def _with_actions(episodes: Episodes, rows: list[Row]) -> tuple[Episodes, list[Row]]:

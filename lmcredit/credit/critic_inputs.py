@@ -107,7 +107,10 @@ def prefixes(
         truncated=torch.ones_like(whole.truncated),
         messages=whole.messages and [chat and Chat(chat.prompt) for chat in whole.messages],
         contexts=contexts,
-        **dict.fromkeys(("logprobs", "sampling_logprobs", "values", "bootstrap")),
+        logprobs=None,
+        sampling_logprobs=None,
+        values=None,
+        bootstrap=None,
     )
 
 

@@ -85,7 +85,7 @@ def _load(name: str | Path, model: ActorCritic) -> nn.Module:
     return classifier.to(model.device)
 
 
-def _token_values(classifier: PreTrainedModel) -> Callable[[Episodes], Tensor]:
+def _token_values(classifier: Any) -> Callable[[Episodes], Tensor]:
     """The output at a token is the value of the text up to and including it."""
     if classifier.config.num_labels != 1:
         raise ValueError(f"a critic has one label, and this has {classifier.config.num_labels}")
@@ -95,7 +95,7 @@ def _token_values(classifier: PreTrainedModel) -> Callable[[Episodes], Tensor]:
         sizes = [len(part.context) + len(part.ids) for part in parts]
         if max(sizes) > (limit := context_length(classifier.config)):
             raise ValueError(f"an episode has {max(sizes)} tokens, and the critic reads {limit}")
-        outputs = {}
+        outputs: dict[int, Tensor] = {}
         with evaluating(classifier):
             for batch in similar_lengths(sizes, classifier.device):
                 ids = right_padded(
@@ -106,8 +106,8 @@ def _token_values(classifier: PreTrainedModel) -> Callable[[Episodes], Tensor]:
                     raise ValueError("this model scores whole texts; a critic scores each token")
                 outputs.update(zip(batch, logits[..., 0], strict=True))
         found = torch.zeros(len(episodes), episodes.mask.shape[1] + 1, device=classifier.device)
-        for n, (row, start, context, ids) in enumerate(parts):
-            found[row, start : start + len(ids) + 1] = outputs[n][len(context) - 1 : sizes[n]]
+        for n, (row, start, context, own) in enumerate(parts):
+            found[row, start : start + len(own) + 1] = outputs[n][len(context) - 1 : sizes[n]]
         return found
 
     return values

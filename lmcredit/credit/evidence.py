@@ -66,7 +66,7 @@ class Evidence:
         """Forks that were drawn together at one action. A score of NaN was left out."""
         self.tried[step] += len(texts)
         self.tokens[step] += sum(map(len, texts))
-        order = sorted(np.flatnonzero(~np.isnan(scores)), key=texts.__getitem__)
+        order = sorted(np.flatnonzero(~np.isnan(scores)).tolist(), key=texts.__getitem__)
         if not order:
             return
         found = scores[order] - self.score
@@ -167,7 +167,7 @@ class Evidence:
         other = np.minimum(self.other * kept / chance, 1)
         return other, (1 - other) ** 2 * (1 - kept) / (self.count + 1)
 
-    def costs(self, most: Array) -> Array:
+    def costs(self, most: np.ndarray) -> Array:
         """The tokens that a fork at each action should need, if it may take `most`."""
         guess = np.arange(len(most), 0, -1) + 2.0
         guess = np.minimum(

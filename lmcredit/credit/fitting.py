@@ -131,13 +131,13 @@ class _Alone(Network):
     def finished(self) -> ValueHead:
         """The head, in the reward's own units."""
         self._scale_output(self.unit)
-        self.head.output.bias += self.start
+        self.head.output.bias.add_(self.start)
         return self.head
 
     @torch.no_grad()
     def _scale_output(self, factor: Tensor) -> None:
         for parameter in self.head.output.parameters():
-            parameter *= factor
+            parameter.mul_(factor)
 
 
 @torch.no_grad()

@@ -50,8 +50,9 @@ class Estimator:
         options = {"gamma": self.gamma, "lam": self._lam, **paid.ending}
         if self.name == "gae":
             return gae(paid.rewards, values, paid.mask, **options)
-        window = {} if self.n is None else {"n": self.n}
-        returns = n_step_returns(paid.rewards, values, paid.mask, **options, **window)
+        if self.n is not None:
+            options["n"] = self.n
+        returns = n_step_returns(paid.rewards, values, paid.mask, **options)
         return returns - values, returns
 
     def by_turn(self, paid: TokenRewards, values: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,8 +58,8 @@ def pick_fields(record: Record, renamed: Mapping[str, str]) -> Record:
             given = [row[key] for key in keys if key in row][: 1 if name == "reward" else None]
         if given := [value for value in given if not is_absent(value)]:
             fields[name] = given if name == "mask" else given[0]
-    if isinstance(fields.get("reward"), dict):
-        fields["reward"] = _only_part(fields["reward"], renamed.get("reward", "reward"))
+    if isinstance(parts := fields.get("reward"), dict):
+        fields["reward"] = _only_part(parts, renamed.get("reward", "reward"))
     if "messages" in fields and "completion" in fields:
         chat = fields["messages"]
         awaits_reply = isinstance(chat, list) and chat and not is_reply(chat[-1])

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Message: TypeAlias = dict[str, Any]
@@ -37,7 +37,7 @@ def is_reply(message: Any) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
-def since_last_reply(messages: list[Message]) -> int:
+def since_last_reply(messages: Sequence[Mapping[str, Any]]) -> int:
     """Where the messages after the assistant's last one begin."""
     return next((at for at in range(len(messages), 0, -1) if is_reply(messages[at - 1])), 0)
 

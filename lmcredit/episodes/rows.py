@@ -194,7 +194,7 @@ def _with_system(prompt: Any, system: Any) -> Any:
 def _joined(chat: Chat | None, step: Chat | None) -> Chat | None:
     if chat is None or step is None or chat.completion is None or step.completion is None:
         return None
-    heard = step.prompt[since_last_reply(step.prompt) :] * is_reply(chat.completion[-1])
+    heard = step.prompt[since_last_reply(step.prompt) :] if is_reply(chat.completion[-1]) else []
     return Chat(chat.prompt, [*chat.completion, *heard, *step.completion])
 
 

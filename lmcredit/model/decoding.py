@@ -72,8 +72,9 @@ class CachedDecoder(Decoder):
 
     def stems(self, sequences: Collection[Ids]) -> dict[Ids, Stem]:
         """Only those that no other extends are run."""
-        covered, stems = trunks(filter(None, sequences)), {(): Stem(())}
+        covered = trunks(filter(None, sequences))
         longest = list(covered)
+        stems: dict[Ids, Stem] = {(): Stem(())}
         for rows in similar_lengths([len(ids) for ids in longest], self.device):
             ids = right_padded([longest[row] for row in rows], self.device)
             filled = cache.new_cache(self.lm.config)
@@ -81,7 +82,7 @@ class CachedDecoder(Decoder):
                 self.lm(**cache.inputs(self._keyword, ids, torch.ones_like(ids), filled))
             for place, row in enumerate(rows):
                 stems |= {own: Stem(own, filled, place) for own in covered[longest[row]]}
-        return stems  # type: ignore[return-value]
+        return stems
 
     def advance(
         self, parents: Sequence[int | Stem], tokens: Sequence[int], room: Room = _UNKNOWN

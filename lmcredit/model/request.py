@@ -91,7 +91,7 @@ def end_tokens(more: Iterable[int] | int | None, vocabulary: int, *sources: obje
         if isinstance(token, str):
             raise TypeError(f"stop token {token!r} is text; give its id, or pass it in `stop`")
         stops.add(operator.index(token))
-    own = set()
+    own: set[int] = set()
     for source in sources:
         ids = getattr(source, "eos_token_id", None)
         own.update([ids] if isinstance(ids, int) else ids or ())

@@ -79,5 +79,5 @@ def _walk(
             [part.ids[step] for part in live] + tokens[differs].tolist(),
         )
         if differs.any():
-            found = (x[differs] for x in (rows, positions, tokens, logprobs))
-            yield Rivals(*found, decoder.states[len(live) :].clone())
+            found = [x[differs] for x in (rows, positions, tokens, logprobs)]
+            yield Rivals._make([*found, decoder.states[len(live) :].clone()])

@@ -67,7 +67,8 @@ def write(
     while live := queue.fill(live):
         children = _seat(list(dict.fromkeys(draft.child for draft in live)))
         steps = math.inf if queue.waiting else 1 + max(draft.left for draft in live)
-        decoder.advance(*zip(*children, strict=True), Room(len(live), steps))
+        parents, last_tokens = zip(*children, strict=True)
+        decoder.advance(parents, last_tokens, Room(len(live), steps))
         seats = {child: seat for seat, child in enumerate(children)}
         if decoder.layers:
             states = decoder.states.unbind()
@@ -159,7 +160,7 @@ def _draw(
 
 def _seat(children: list[Child]) -> list[Child]:
     """Order them so that as many as can stay in their parent's row."""
-    heirs = {
+    heirs: dict[int | Stem, Child] = {
         child[0]: child
         for child in children
         if isinstance(child[0], int) and child[0] < len(children)

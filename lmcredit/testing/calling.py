@@ -142,7 +142,8 @@ class Caller:
 
     def _passed(self, arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
         """Set the attributes, and split the other arguments into positional ones and keywords."""
-        keywords, positional, parameters = {**self.signature.records}, {}, self.signature.parameters
+        keywords, parameters = {**self.signature.records}, self.signature.parameters
+        positional: dict[str, Any] = {}
         for slot, _, value in arguments:
             put(keywords if slot.holder is None else slot.holder, slot.name, value)
         for name, parameter in parameters.items():

@@ -63,7 +63,8 @@ def discover(signature: Signature, admits: Callable[[Case], bool]) -> Caller:
         needed = ", ".join(f"`{name}`" for name in signature.contract.required)
         needed = needed.replace("critic", "values")
         raise CouldNotCall(f"What should {unknown} get?" if unknown else f"It must take {needed}.")
-    offered, errors = Maker(signature.contract).samples(), []
+    offered = Maker(signature.contract).samples()
+    errors: list[tuple[str, Caller]] = []
     best: _Trial | None = None
     unswapped = None
     for layout, container, binding in itertools.product(
@@ -84,7 +85,7 @@ def discover(signature: Signature, admits: Callable[[Case], bool]) -> Caller:
                 errors.append((result.error, caller))
                 continue
             grades, runs = {index: _grade(caller, first, result)}, not result.error
-            if best and (not grades[index] or grades[index] < best.plain):
+            if best and ((best.runs and not grades[index]) or grades[index] < best.plain):
                 continue
             for index, case in samples:
                 grades[index] = _grade(caller, case, result := caller(case))

@@ -46,6 +46,10 @@ class Slot(NamedTuple):
 Binding = list[tuple[Slot, Role]]
 
 
+def _series(record: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if np.iterable(value)}
+
+
 class Record(SimpleNamespace):
     """Stands in for a config or a batch, however it is read: by attribute, by key or by step."""
 
@@ -55,13 +59,13 @@ class Record(SimpleNamespace):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return vars(self)[key]
-        return Record(**{k: v[key] for k, v in vars(self).items() if np.iterable(v)})
+        return Record(**{name: steps[key] for name, steps in _series(self).items()})
 
     def __setitem__(self, key: str, value: Any) -> None:
         setattr(self, key, value)
 
     def __len__(self) -> int:
-        return max((len(v) for v in vars(self).values() if np.iterable(v)), default=1)
+        return max(map(len, _series(self).values()), default=1)
 
     def __contains__(self, key: str) -> bool:
         return key in vars(self)

@@ -3,17 +3,18 @@
 import pytest
 
 from lmcredit.testing import matching_check
-from tests.testing.cold import first_right, first_wrong
+from tests.testing.cold import first_right, first_wrong, second_right, second_wrong
 
+SETS = [(first_right, first_wrong), (second_right, second_wrong)]
 PAIRS = {
-    name: (right.FUNCTIONS[name], wrong.FUNCTIONS[name])
-    for right, wrong in [(first_right, first_wrong)]
+    f"{number} {name}": (right.FUNCTIONS[name], wrong.FUNCTIONS[name])
+    for number, (right, wrong) in enumerate(SETS, 1)
     for name in right.FUNCTIONS
 }
 # These two changes cannot be told from right code, so they are named and do not fail.
 NAMED_ONLY = {
-    "discount_rewards": "integer-rewards",  # several of the right functions round integers too
-    "grpo_outcome_advantage": "batch-scale",  # a published method
+    "1 discount_rewards": "integer-rewards",  # several of the right functions round integers too
+    "1 grpo_outcome_advantage": "batch-scale",  # a published method
 }
 
 pytestmark = pytest.mark.integration

@@ -1,6 +1,7 @@
 """The roles, probes and preconditions that several contracts share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,10 +95,8 @@ def widened(case: Case) -> Case:
 
 def _finite(case: Case) -> list[Case]:
     arrays = [name for name, value in case.items() if isinstance(value, np.ndarray)]
-    return [
-        apply(lambda x, k=k: np.nan_to_num(x, nan=k, posinf=k, neginf=k), case, *arrays)
-        for k in (0, 0.5)
-    ]  # type: ignore[misc]
+    cures = (partial(np.nan_to_num, nan=k, posinf=k, neginf=k) for k in (0, 0.5))
+    return [apply(cure, case, *arrays) for cure in cures]
 
 
 def _occupied(case: Case) -> list[Case]:

@@ -5,7 +5,6 @@ have any overall scale, but must not depend on padding or on how the batch is sp
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -246,7 +245,7 @@ LOSSES = Contract(
         Probe("gaps", layouts("01111", "110011"), [common.GAP], actions_only, layout=True),
         common.ROWS.but(Fault("row-mean", "Each row's mean is taken first, and then their mean.",
                               "A token of a long row counts for less, as in GRPO.",
-                              [{"row_mean": True}], convention=True)),
+                              [{"row_mean": True}], convention=True), hidden_by=("padding-leaks",)),
         Probe("denominator", _UNEVEN,
               inspect=common.agrees_with(common.widened, "with more padding too"),
               hidden_by=("padding-leaks",), faults=[
@@ -268,11 +267,8 @@ LOSSES = Contract(
         Probe("overflow", _ratios(np.exp(100), np.exp(-100)), needs="old_logprobs", faults=[
             Fault("ratio-overflow", "One stale token makes the gradient inf or NaN.",
                   "exp overflows at a log-ratio of 89, and the clip's zero times inf is NaN. Clamp "
-                  "the log-ratio first.")]),
-        # In a loss these are no cautions: −inf is a usual log-prob on padding.
-        *(replace(probe, faults=[replace(probe.faults[0], fragile=False)],
-                  hidden_by=("padding-leaks",))
-          for probe in (common.EMPTY_ROWS, common.NAN_FILLER)),
+                  "the log-ratio first.", fragile=True)]),
+        *(p.but(hidden_by=("padding-leaks",)) for p in (common.EMPTY_ROWS, common.NAN_FILLER)),
         Probe("no action", layouts("000 000"), hidden_by=("padding-leaks", "empty-row"), faults=[
             Fault("empty-batch", "A batch with no action gives NaN.",
                   "A micro-batch of filtered rows divides 0 by 0.", fragile=True)]),

@@ -84,7 +84,8 @@ _BEFORE_GAP = Fault("score-before-gap",
         lambda at, width: _turn_ends(at)[:1], lambda at, width: _turn_ends(at)))
 
 PLACEMENT = Contract(
-    "reward placement", "check_reward_placement", "reward|score|place|shap", ("scores", "mask"),
+    "reward placement", "check_reward_placement",
+    r"^(?!.*(return|discount|to_?go)).*(reward|score|place|shap)", ("scores", "mask"),
     extras=("logprobs", "ref_logprobs", "beta"), required=("scores",), make=_make, model=_model,
     fit=_fit, outputs={"rewards": r"^(?!.*(kl|non)).*reward"},
     samples=layouts("11100 11000 11110", "11111 11111 11111", "10110 01110 11111"),

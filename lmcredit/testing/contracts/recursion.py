@@ -57,7 +57,7 @@ def targets(
         return np.array([_row(case, row, flaws) for row in range(len(mask))]).swapaxes(0, 1)
 
     raw, summed = estimate(case)
-    second = {"advantages": raw, "given values": raw + values}.get(returns, summed)
+    second: Any = {"advantages": raw, "given values": raw + values}.get(returns, summed)
     second = estimate(case | {"lam": 1.0})[1] if returns == "monte carlo" else second
     sizes = abs(np.array([raw, summed, values, case["rewards"]])[:, mask])
     half = imprecise or case.get("dtype") in (torch.bfloat16, torch.float16)

@@ -1,6 +1,7 @@
 """The contracts of group-relative advantages, R − μ times any positive scale, and of whitening."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _sized(*batches: Sequence[int]) -> Cases:
     return lambda make: [make(*("1" * size for size in sizes)) for sizes in batches]
 
 
-def _numbered(*batches: Sequence[int]) -> Cases:
+def _numbered(*batches: Sequence[int] | np.ndarray) -> Cases:
     return lambda make: [make("1" * len(ids), groups=np.array(ids)) for ids in batches]
 
 
@@ -103,8 +104,8 @@ def _shares_a_scale(call: Call, case: Case) -> common.Seen:
     plain, other = (call(c).outputs.get("advantages") for c in (case, louder))
     if plain is None or other is None or np.allclose(plain[own], other[own], rtol=1e-3):
         return None
-    return (f"advantages={show(plain[own])}, whatever other groups score",)
-    f"advantages={show(other[own])}"
+    expected = f"advantages={show(plain[own])}, whatever other groups score"
+    return expected, f"advantages={show(other[own])}"
 
 
 def _whitened(
@@ -145,8 +146,8 @@ def _one_row_of_actions(case: Case) -> list[Case]:
 def _constant(*values: float) -> Cases:
     cases = [(size, x) for size in (8, 7, 6, 3) for x in values]
     return lambda make: [
-        apply(lambda a, x=x: 0 * a + x, make("1" * n), "x", "scores") for n, x in cases
-    ]  # type: ignore[misc]
+        apply(partial(np.full_like, fill_value=x), make("1" * n), "x", "scores") for n, x in cases
+    ]
 
 
 def _large(make: Maker) -> list[Case]:
