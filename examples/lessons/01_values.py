@@ -8,7 +8,7 @@
 # %%
 import re
 
-import matplotlib.pyplot as plt
+import matplotlib.pyplot as plt  # for the picture, whose code is only in the notebook
 import numpy as np
 import torch
 from exercises import check
@@ -85,7 +85,7 @@ while not ended:
 
 # %%
 walker = np.array([[0.5, 0.5], [0.5, 0.5], [0.8, 0.2], [0.5, 0.5]])  # π; the last row is never used
-exact = tb.evaluate_policy(corridor, walker, gamma=1.0)
+exact = tb.evaluate_policy(corridor, walker, gamma=1.0)  # solves the Bellman equation for V and Q
 by_states = exact.q[:3, ON] - exact.values[:3]
 print("V:", exact.values[:3], " A of going on:", by_states)
 
@@ -106,7 +106,8 @@ print("V:", exact.values[:3], " A of going on:", by_states)
 #
 # It is the corridor again, and any other token is "quit". Appending a token is not random and pays
 # nothing until the end, so a token's advantage is simply the value after it less the value before
-# it. That share of the outcome is what we call the token's **credit**.
+# it. After the last token, the score stands in for the value. That share of the outcome is what we
+# call the token's **credit**.
 #
 # `lmcredit`, imported as `lc`, keeps such numbers in PyTorch arrays, **tensors**, with a row for
 # each episode and a column for each token. Several rows make a **batch**. Rows differ in length, so
@@ -124,9 +125,10 @@ print("rewards   ", rewards, "\nreturns   ", returns, "\nadvantages", by_tokens)
 # %% [markdown]
 # ## Experiment: the values of a maze and of a sentence
 #
-# First a world that we can draw. S is the start and # a wall. Reaching G pays 1, and X pays −1. We
-# solve it for a walker who moves at random, and for the **optimal policy**, the one with the
-# highest value in every state. Here γ = 0.9, so sooner is better.
+# First a world that we can draw. S is the start and # a wall. Reaching the goal, marked G, pays 1,
+# and X pays −1. Either ends the episode. We solve it for a walker who moves at random, and for the
+# **optimal policy**, the one with the highest value in every state. Here γ = 0.9, so sooner is
+# better.
 
 # %%
 maze = tb.grid_world("""
@@ -141,10 +143,11 @@ print(f"S is worth {aimless.values[8]:.2f} at random and {best.values[8]:.2f} at
 
 # %% [markdown]
 # Now a real model, distilgpt2. It has 50,257 tokens, too many to list every completion. So we allow
-# it six, and at most five steps: a **horizon** of 5. The result is a **token tree**, an MDP small
-# enough to solve exactly. A full stop ends the episode, and the judge gives 1 to a sentence that
-# ends in plain praise. The tree numbers its prefixes, with the prompt as state 0, and holds the
-# tables `policy`, `values`, `q` and `advantages`.
+# it six, whose probabilities we enlarge to add up to 1, and at most five steps: a **horizon** of 5.
+# A token includes the space before it. The result is a **token tree**, an MDP small enough to solve
+# exactly. A full stop ends the episode, and the judge gives 1 to a sentence that ends in plain
+# praise, such as "very good." or "bad but good." The tree numbers its prefixes, with the prompt as
+# state 0, and holds the tables `policy`, `values`, `q` and `advantages`.
 
 
 # %%
@@ -153,7 +156,7 @@ def liked(texts: list[str]) -> list[float]:
     return [float(bool(re.fullmatch(r"(.* but)?( very)* good\.", text))) for text in texts]
 
 
-model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2")
+model = lc.ActorCritic.from_pretrained("distilbert/distilgpt2")  # loads the language model
 words = [" good", " bad", " not", " very", " but", "."]
 tree = lc.TokenTree.build(model, "The food was", words, ["."], horizon=5, reward=liked)
 
@@ -161,7 +164,7 @@ sampled = float(tree.sample(10_000, seed=SEED).scores.mean())
 print(f"V(prompt) is {tree.values[0]:.2f}; 10,000 sampled completions average {sampled:.2f}")
 sentences, credit = [[" very", " good", "."], [" not", " very", " good", "."]], []
 for tokens in sentences:
-    before = [tree.state(tokens[:t]) for t in range(len(tokens))]
+    before = [tree.state(tokens[:t]) for t in range(len(tokens))]  # each prefix's number
     credit.append(tree.advantages[before, [words.index(token) for token in tokens]])
     print("  ".join(f"{token!r} {a:+.2f}" for token, a in zip(tokens, credit[-1], strict=True)))
 
@@ -185,9 +188,9 @@ figure.savefig("values.png")
 # - A value belongs to a policy. The same start is worth less than nothing to the random walker, and
 #   0.9⁴ = 0.66 to the best one, whose fifth step reaches G.
 # - A value is a plain mean: sampling many completions finds the number that the tree computes.
-# - "very" earns the most credit in the first sentence, because nine times in ten this model follows
-#   it with "good". "not" takes nearly all the blame in the second, and the "good" after it earns
-#   none.
+# - "very" earns the most credit in the first sentence, as it lifts the value from 0.34 to 0.82:
+#   this model usually goes on with "good". "not" takes nearly all the blame in the second, and the
+#   "good" after it earns none.
 # - A sentence's advantages add up to its score less the prompt's value. They share out the
 #   surprise.
 #

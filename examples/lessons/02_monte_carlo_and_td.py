@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from exercises import check
-from tasks import ON, corridor
+from tasks import ON, corridor  # tasks.py keeps what lesson 1 built
 
 import lmcredit as lc
 import tabular as tb
@@ -35,7 +35,7 @@ SEED = 0
 #     n-step        r[t] + γ·r[t+1] + … + γⁿ⁻¹·r[t+n−1] + γⁿ·V(s[t+n])
 #
 # TD's target less the present guess is the **TD error** δ ("delta"). It is lesson 1's advantage,
-# with guesses in place of true values:
+# with guesses in place of true values, and the one s′ that came in place of the average:
 #
 #     δ[t] = r[t] + γ·V(s[t+1]) − V(s[t])
 #
@@ -55,8 +55,9 @@ SEED = 0
 # | 2 | 0.6 | 1 | 0.8 | 1 + 0 | 0.4 | 0.8 |
 #
 # A `tb.Run` holds a table, here for 4 states and the 1 action that we use, and learns from the
-# steps that we show it. With `record=True` it keeps each update for us to read; `error` is the
-# target less the guess. `tb.TD0` is TD.
+# steps that we `observe`. `tb.TD0` is TD. With `record=True` it keeps each update for us to read.
+# `step` says when it was made, so Monte Carlo's all come at the end, and `error` is the target less
+# the guess.
 
 # %%
 by_states = {}
@@ -88,10 +89,11 @@ for name in targets:
 # %% [markdown]
 # ## Experiment: noisy against biased
 #
-# A walk starts in the middle of five states and moves left or right at random. It pays 1 if it
+# A walk starts in the middle of states 1 to 5, and moves left or right at random. It pays 1 if it
 # leaves on the right and 0 on the left, so the start is truly worth 1/2. We let 200 TD critics
-# learn it, starting from all 0s or all 1s, and watch the start's two targets. Monte Carlo's is the
-# return. TD's is the guess for whichever neighbour comes next.
+# learn it from all 0s, and 200 from all 1s. `run.learn` plays the episodes, and after every ten we
+# look at the start's two targets. Monte Carlo's is the return. TD's is the guess for whichever
+# neighbour comes next.
 
 # %%
 walk, neighbours, checkpoints = tb.envs.random_walk(5), [2, 4], range(0, 151, 10)
@@ -106,7 +108,8 @@ for initial in (0, 1):
 seen["Monte Carlo"] = np.array([run.learn(episodes=1).returns[checkpoints] for run in runs]).T
 for name, samples in seen.items():
     first, last = samples[0], samples[-1]
-    print(f"{name}: mean {first.mean():.2f}, then {last.mean():.2f} with variance {last.var():.2f}")
+    print(f"{name}: mean {first.mean():.2f} at first;", end=" ")
+    print(f"after 150 episodes, mean {last.mean():.2f} and variance {last.var():.2f}")
 
 # %% [markdown]
 # Text adds a second difficulty: the reward is far away. One completion of 32 tokens scores 1. Start
@@ -139,7 +142,7 @@ figure.savefig("monte_carlo_and_td.png")
 # ## What it shows
 #
 # - Monte Carlo's target has no bias from the first episode on. It is a coin flip between 0 and 1,
-#   though, so its variance stays at 0.25 for ever.
+#   though, so its variance stays at 0.25 for ever, and even a mean of 200 wobbles about 0.5.
 # - TD's target has under a quarter of that variance. But it starts as whatever the table starts as,
 #   and its bias fades only as the table learns.
 # - News travels n tokens a sweep. With completions of hundreds of tokens, one-step TD is slow to
@@ -164,7 +167,7 @@ check(td_update)
 
 # %% tags=["exercise"]
 def n_step_target(rewards: list[float], values: list[float], n: int) -> float:
-    """The n-step target of the first state of a whole episode, at γ = 1. n may outlast it."""
+    """The n-step target of s[0], at γ = 1. values[t] is V(s[t]), and n may outlast the episode."""
     return ...
 
 

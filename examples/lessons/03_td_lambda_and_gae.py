@@ -24,9 +24,11 @@ SEED = 0
 # before. With λ between 0 and 1, the n-step target gets (1 − λ)·λⁿ⁻¹, and the full return gets what
 # is left. This average is the **λ-return**. At λ = 0 it is TD's target, and at λ = 1 Monte Carlo's.
 #
-# Subtract V(s[t]) from it and most terms cancel, leaving a sum of TD errors that fades with
-# distance. That sum is the **generalised advantage estimate**, **GAE**. We write any estimate of an
-# advantage as **Â**, and any recipe for one is an **estimator**. GAE takes one pass from the end:
+# Add up n TD errors, discounted, and the V's in between cancel: what is left is the n-step target
+# less V(s[t]). The error k steps on is part of every target longer than k steps, and their weights
+# add up to λᵏ. So the λ-return less V(s[t]) is a sum of TD errors that fades with distance. That
+# sum is the **generalised advantage estimate**, **GAE**. We write any estimate of an advantage as
+# **Â**, and any recipe for one is an **estimator**. GAE takes one pass from the end:
 #
 #     Â[t] = δ[t] + γλ·δ[t+1] + (γλ)²·δ[t+2] + …  =  δ[t] + γλ·Â[t+1]
 #     λ-return[t] = V(s[t]) + Â[t]
@@ -49,10 +51,12 @@ SEED = 0
 # | 2 | 0.4 | 0.4 × 0.25 | 0.4 × 0.5 | 0.4 × 1 |
 # | Total | | 0.55 | 0.3 | 0.4 |
 #
-# With α = 1, each room's V rises by its total. The two other options below switch off shortcuts
-# that `tabular` takes by default, so that we get the rule exactly as written above. `debug=True`
-# runs it as plain Python, which a debugger can follow. Otherwise `tabular` first spends a few
-# seconds compiling it for speed.
+# With α = 1, each room's V rises by its total, and room 0's becomes 0.65. That is its λ-return: its
+# 1-, 2- and 3-step targets are 0.5, 0.6 and 1, with weights of 0.5, 0.25 and 0.25.
+#
+# `replacing` and `cutoff` below switch off shortcuts that `tabular` takes by default, so that we
+# get the rule exactly as written above. `debug=True` runs it as plain Python, which a debugger can
+# follow. Otherwise `tabular` first spends a few seconds compiling it for speed.
 
 
 # %%
@@ -87,7 +91,8 @@ print("advantages", by_tokens, "\nλ-returns ", lambda_returns)
 #
 # Two critics learn lesson 1's token tree, `food_tree()`, from the same 1,000 completions. One is
 # `tabular`'s TD(λ), fed a token at a time. The other waits for each completion to end, and adds α
-# times `lc.gae`.
+# times `lc.gae`. `tree.sample` gives a batch, with tensors of `states`, `actions` and `rewards`,
+# and their `mask`. `[None]` makes a batch of a single row.
 
 
 # %%
@@ -102,7 +107,7 @@ def both_critics(episodes: list, size: int, lam: float) -> tuple[np.ndarray, np.
 
         mask = torch.ones(1, len(states), dtype=torch.bool)
         estimate = lc.gae(rewards.double()[None], table[states][None], mask, lam, truncated=False)
-        table.index_add_(0, states, 0.1 * estimate.advantages[0])
+        table.index_add_(0, states, 0.1 * estimate.advantages[0])  # V ← V + α·Â at those states
     return run.v, table.numpy()
 
 
@@ -163,7 +168,7 @@ check(gae_from_errors)
 
 # %% tags=["exercise"]
 def n_step_weights(lam: float, length: int) -> list[float]:
-    """The λ-return's weights on the 1-step, 2-step, … targets, with `length` steps to go."""
+    """The λ-return's weights on the targets for n = 1 … length. The last is the full return."""
     return ...
 
 

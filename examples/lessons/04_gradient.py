@@ -26,12 +26,14 @@ SEED = 0
 #
 #     π(a|s) = exp θ(s, a) / Σ exp θ(s, b)         the sum is over all actions b
 #
+# Here exp is `np.exp`, which makes any number positive, and log will be `np.log`, which undoes it.
 # A language model computes its logits from millions of adjustable numbers, its **parameters**. We
 # will keep ours in a table, with a row for each state, so that we can see everything.
 #
-# We want to raise the start's true value. Its **gradient** is the list of its slopes: how fast it
-# rises with each logit. The **policy gradient** rule estimates that from episodes. For each action
-# a that was taken, it moves every logit of that state, by a step size α:
+# We want to raise the start's true value. Nudge one logit, and the value's rise divided by the
+# nudge is a **slope**. The list of the slopes for all logits is the **gradient**. The **policy
+# gradient** rule estimates that from episodes. For each action a that was taken, it moves every
+# logit of that state, by a step size α:
 #
 #     θ(s, a) ← θ(s, a) + α·Â·(1 − π(a|s))         the action taken
 #     θ(s, b) ← θ(s, b) − α·Â·π(b|s)               each other action
@@ -41,14 +43,15 @@ SEED = 0
 # gradient.
 #
 # It is also right on average with the plain return for Â, which is called **REINFORCE**. And we may
-# subtract from the return any **baseline**, a number that does not depend on the action taken. For
-# if every action gets the same Â, a logit rises by (1 − π) with probability π, and falls by π with
-# probability (1 − π). Those cancel.
+# subtract from the return any **baseline**, a number that does not depend on the action taken. To
+# see why, give every action an Â of 1. An action is taken with probability π, and its logit then
+# rises by 1 − π. Otherwise it falls by π. The mean move is π·(1 − π) − (1 − π)·π = 0.
 #
 # ## By hand: three states
 #
-# The walker goes on three times. Its true advantages, from lesson 1, are 0.2, 0.4 and 0.2. With
-# α = 1:
+# The walker goes on three times. Its true advantages, from lesson 1, are 0.2, 0.4 and 0.2. Its
+# logits start as log π, so room 0's new π(on) is 0.5·exp(0.1) / (0.5·exp(0.1) + 0.5·exp(−0.1)).
+# With α = 1:
 #
 # | Room | π(on) | Â | θ(on) moves by Â·(1 − π(on)) | θ(quit) moves by −Â·π(quit) | New π(on) |
 # |---|---|---|---|---|---|
@@ -67,7 +70,8 @@ print("θ(on) moves by", by_states[:, ON], " new π(on):", improved[:, ON].round
 # ## The same on three tokens
 #
 # With a real model, nobody writes the slopes out. We write down a **loss**, a number to be made
-# smaller, here −Σ Â·log π(token). PyTorch's `backward` finds its slopes, and we step against them.
+# smaller, here −Σ Â·log π(token). PyTorch's `backward` finds its slopes for each tensor marked with
+# `requires_grad_`, and leaves them in `grad`. We step against them.
 
 # %%
 logits = torch.tensor(policy).log().requires_grad_()  # columns: our token, and any other
@@ -104,13 +108,13 @@ def train(estimator, seed: int) -> list[float]:
     """The prompt's true value before each of 25 updates."""
     logits, history = np.log(tree.policy), []
     for update in range(25):
-        now = dataclasses.replace(tree, policy=tb.softmax(logits))  # the tree under our policy
+        now = dataclasses.replace(tree, policy=tb.softmax(logits))  # a copy, with our policy
         history.append(now.values[0])
         batch = now.sample(8, seed=100 * seed + update)
         states, actions = batch.states[batch.mask].numpy(), batch.actions[batch.mask].numpy()
         slopes = np.eye(6)[actions] - now.policy[states]
         moves = estimator(batch)[batch.mask].numpy()[:, None] * slopes
-        np.add.at(logits, states, 2.0 * moves / 8)  # α = 2, and the mean over 8 completions
+        np.add.at(logits, states, 2.0 * moves / 8)  # add each to its state's row; α = 2, mean of 8
     return history
 
 
@@ -121,9 +125,10 @@ curves = {
 
 # %% [markdown]
 # The tree also knows the true gradient, so `lc.score_estimator` can compare one episode's move with
-# it. The **scale** is the mean move's length along the true gradient, where 1 is right. The
-# variance is in units of that gradient's squared length: it is how many episodes we must average
-# before the signal is as large as the noise.
+# it. Think of both as arrows. The **scale** is how far the mean move goes in the gradient's
+# direction, in lengths of the gradient, so 1 is right. The variance is in units of that gradient's
+# squared length: it is how many episodes we must average before the signal is as large as the
+# noise.
 
 # %%
 measured = {name: lc.score_estimator(tree, choices[name], seed=SEED) for name in choices}
@@ -152,7 +157,7 @@ figure.savefig("gradient.png")
 # - Subtracting V lowers the variance, and the true advantage lowers it further. Some always
 #   remains, because the tokens themselves are drawn at random.
 # - On so short a task, with scores of 0 and 1, the last three all learn well. The plain return has
-#   a baseline too, namely 0, and here that is not far from V.
+#   a baseline too, namely 0, which here is never more than 1 from V.
 #
 # ## The misconception
 #

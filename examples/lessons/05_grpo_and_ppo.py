@@ -27,6 +27,8 @@ SEED = 0
 #     GRPO   Â = (score − the group's mean) / the group's standard deviation
 #     RLOO   Â = score − the mean of the group's other scores
 #
+# GRPO adds a tiny number to its divisor, so that equal scores give Â = 0.
+#
 # The other way is to learn a critic beside the policy, and use GAE. **PPO**, proximal policy
 # optimisation, does that. Its own idea is a loss for using a batch again. After one update the
 # batch is out of date, and a token's **ratio** x = π now / π when it was sampled says by how much.
@@ -34,9 +36,9 @@ SEED = 0
 #
 #     −min(x·Â, clip(x)·Â)
 #
-# At x = 1 its slope is that of lesson 4's loss. Once a token has moved out of the range in the
-# direction that Â asks for, the loss is flat, and that token stops pushing. GRPO uses this loss
-# too.
+# Near x = 1, x changes as fast as log π does, so the slope is that of lesson 4's loss. Once a token
+# has moved out of the range in the direction that Â asks for, the loss is flat, and that token
+# stops pushing. GRPO uses this loss too.
 #
 # ## By hand: three states
 #
@@ -63,7 +65,8 @@ print("Â:", winner, " losses:", by_states)
 # ## The same on three tokens
 #
 # Four completions of one prompt, of which "very good." alone scores 1. `groups` says which rows
-# share a prompt.
+# share a prompt. `lc.policy_loss` takes the new log π and the old, and `detach` gives a tensor's
+# numbers without their slopes.
 
 # %%
 advantages = lc.grpo(torch.tensor(scores), groups=torch.tensor([0, 0, 0, 0]))
@@ -76,10 +79,11 @@ print("Â:", advantages.numpy().round(2), " losses:", by_tokens.detach().numpy()
 print("still pushing:", pushing)
 
 # %% [markdown]
-# ## Experiment: both trainers, in twenty lines
+# ## Experiment: both trainers
 #
 # Again we train a table of logits on the token tree, from one group of 8 an update. Nothing here
-# reads a true value, except to report progress. PPO's critic is a table that starts at 0.
+# reads a true value, except to report progress. PPO's critic is a table that starts at 0, and
+# learns as in lesson 3.
 
 # %%
 tree = food_tree(horizon=4)
@@ -88,12 +92,12 @@ tree = food_tree(horizon=4)
 def improve(logits: torch.Tensor, batch, advantages: torch.Tensor, passes: int, clipped=True):
     """Step the logits on one batch several times. Gives the ratios before the last step."""
     old = logits.detach().log_softmax(1)[batch.states, batch.actions]
-    limits = {"clip": 0.2} if clipped else {"clip": 1.0, "clip_high": 1e9}
+    limits = {"clip": 0.2} if clipped else {"clip": 1.0, "clip_high": 1e9}  # 0 to a billion
     for _ in range(passes):
         new = logits.log_softmax(1)[batch.states, batch.actions]
         losses = lc.policy_loss(new, old, advantages, batch.mask, **limits)
         loss = (losses * lc.loss_weights(batch.mask)).sum()  # the mean over the tokens
-        logits.data -= torch.autograd.grad(loss, logits)[0]  # α = 1
+        logits.data -= torch.autograd.grad(loss, logits)[0]  # step against the slopes, α = 1
     return (new.detach() - old).exp()[batch.mask]
 
 
@@ -125,7 +129,8 @@ for method in ("GRPO", "PPO"):
 print(f"in GRPO's last ten updates, {ties['GRPO']:.0%} of the groups had eight equal scores")
 
 # %% [markdown]
-# What does the clip do? Take one batch of four groups, and use it 100 times over.
+# What does the clip do? Take one batch of 32, which the tree deals into groups of 8, and use it 100
+# times over.
 
 # %%
 batch, ratios = tree.sample(32, seed=SEED), {}

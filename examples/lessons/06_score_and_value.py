@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from exercises import check
-from tasks import PROMPT, WORDS, corridor, language_model, walker
+from tasks import PROMPT, WORDS, corridor, language_model, walker  # all from lesson 1
 
 import lmcredit as lc
 import tabular as tb
@@ -33,9 +33,9 @@ SEED = 0
 #
 #     Â[t] = score(prefix after token t) − score(prefix before it)
 #
-# Only one of the two depends on the policy. A simple way to change a policy is its **temperature**,
-# a number that divides the logits before the softmax. Below 1 it favours the likeliest tokens still
-# more, and above 1 it evens them out.
+# A prefix's value depends on the policy, and its score does not. A simple way to change a policy is
+# its **temperature**, a number that divides the logits before the softmax. Below 1 it favours the
+# likeliest tokens still more, and above 1 it evens them out.
 #
 # ## By hand: three states
 #
@@ -70,7 +70,7 @@ print("not, bad, . get", by_tokens)
 #
 # We build the token tree again, with a horizon of 4 and the classifier as its judge. Then we ask
 # the classifier about every prefix too. `tree.reach` is the probability of passing through each
-# one.
+# one, and `[:-1]` leaves out the last state, "ended".
 
 # %%
 classifier = lc.classifier_reward("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -132,6 +132,7 @@ left.scatter(scores, values, s=4 + 300 * reach, alpha=0.5, lw=0)
 for state in examples[:3]:
     shift, side = (-12, "right") if scores[state] > 0.5 else (12, "left")
     place = {"textcoords": "offset points", "ha": side, "va": "center"}
+    place["bbox"] = {"color": "w", "alpha": 0.8, "pad": 0}
     left.annotate(f"… was{tree.texts[state]}", (scores[state], values[state]), (shift, 0), **place)
 left.set(title="Prefixes, sized by their probability", xlabel="score", ylabel="value")
 right.semilogx(temperatures, start_values, ".-", label="value")
@@ -150,7 +151,8 @@ figure.savefig("score_and_value.png")
 # - A value depends on the rules too. The same prefix is worth 0.36 with one token to go.
 # - The temperature moves the prompt's value by half the range of the scores. Its score cannot move.
 # - Credit from changes in score bends the gradient by over a third of its length. That is bias, and
-#   no amount of sampling removes it.
+#   no amount of sampling removes it. True values have none, and what we print for them is the noise
+#   of the measurement.
 #
 # ## The misconception
 #
@@ -162,7 +164,10 @@ figure.savefig("score_and_value.png")
 
 # %% tags=["exercise"]
 def prefix_value(prefix: str, chances: dict[str, float], scores: dict[str, float]) -> float:
-    """V(prefix), given each whole completion's probability from the prompt, and its score."""
+    """V(prefix): the mean score among the completions that start with it.
+
+    Both dicts are keyed by a whole completion's text. `chances` holds its probability.
+    """
     return ...
 
 

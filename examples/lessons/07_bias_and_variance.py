@@ -27,12 +27,14 @@ SEED = 0
 # We can ask this of one token's Â, or of the gradient that the Â's give. The gradient is what
 # trains the model, and it forgives more. An error in V *before* a token is the same for every
 # action there, so it is a mere baseline. An error in V *after* the token differs between actions,
-# and misleads. GAE gives that later V a weight of 1 − λ.
+# and misleads. GAE adds that later V in δ[t] and takes it away in λ·δ[t+1], which leaves it a
+# weight of 1 − λ.
 #
 # ## By hand: three states
 #
 # The corridor's true values are 0.2, 0.4 and 0.8. Our critic overrates room 1, at 0.7. The walker
-# goes on from room 0, which has a true advantage of 0.2. Three things can follow:
+# goes on from room 0, which has a true advantage of 0.2 but a TD error of 0.7 − 0.2 = 0.5. Three
+# things can follow:
 #
 # | Then it | Probability | TD errors | Â at λ = 0 | at λ = 0.5 | at λ = 1 |
 # |---|---|---|---|---|---|
@@ -48,7 +50,7 @@ chances = np.array([0.5, 0.1, 0.4])
 errors = np.array([[0.5, -0.7, 0], [0.5, 0.1, -0.8], [0.5, 0.1, 0.2]])
 by_states = {lam: errors @ lam ** np.arange(3) for lam in (0.0, 0.5, 1.0)}
 for lam, estimates in by_states.items():
-    mean = chances @ estimates
+    mean = chances @ estimates  # @ multiplies pair by pair, and adds up
     print(f"λ = {lam}: bias {mean - 0.2:.2f}, variance {chances @ (estimates - mean) ** 2:.3f}")
 
 # %% [markdown]
@@ -67,7 +69,7 @@ for lam in by_states:
     print(f"λ = {lam}: 'very' gets", by_tokens[lam])
 
 # %% [markdown]
-# ## Experiment: eight critics, equally wrong
+# ## Experiment: eight noisy critics
 #
 # Each critic is the truth plus a random error, with a standard deviation of 0.1, at every prefix.
 # For each critic and λ we measure the error of a gradient that averages N episodes, in units of the
@@ -100,12 +102,12 @@ for n, each in best.items():
 # %% [markdown]
 # How wrong is a real critic? A **value head** is a small extra model that reads the language
 # model's inner numbers at a prefix, and guesses its value. `lmcredit` has a "linear" one, which
-# reads the latest token's numbers, and a "pooled" one, which also looks back. We fit each to 200
-# completions.
+# reads the latest token's numbers, and a "pooled" one, which also looks back. `lc.fit_value_head`
+# trains each on 200 completions, in at most 20 passes over them.
 
 # %%
 model, batch = language_model(), tree.sample(200, seed=SEED)
-paid = lc.token_rewards(batch.episodes, batch.scores, on_truncation="end")  # see the next lesson
+paid = lc.token_rewards(batch.episodes, batch.scores, on_truncation="end")  # scores as rewards
 guesses = {"one number for all": np.full(len(tree.values), tree.values[0])}
 for kind in ("linear", "pooled"):
     model.value_head = model.new_head(kind)
@@ -133,15 +135,16 @@ figure.savefig("bias_and_variance.png")
 # - Raising λ lowers the bias and, towards 1, raises the variance. At λ = 1 the gradient has no
 #   bias, however wrong the critic.
 # - Larger updates average more variance away, and so favour a larger λ.
-# - Even at one N, critics that were made in the same way disagree about the best λ. What counts is
-#   whether a critic's errors happen to fall on the prefixes that matter.
+# - Even at one N, critics that were made in the same way disagree about the best λ. They differ
+#   only in where their errors happened to fall.
 # - Both value heads are far better than one number for all. A tree this small can be memorised,
 #   though, so that does not say how they do on open text.
 #
 # ## The misconception
 #
-# *"There is a right λ, and it is 0.95."* The best λ depends on the critic and on the size of the
-# update, and one experiment with one critic will name a winner that the next does not.
+# *"There is a right λ, and it is 0.95."* That is a common default. But the best λ depends on the
+# critic and on the size of the update, and one experiment with one critic will name a winner that
+# the next does not.
 #
 # ## Exercises
 

@@ -71,8 +71,9 @@ for ending, estimate in by_tokens.items():
 # ## Experiment: five ways to fill the gap
 #
 # Each treatment implies a value for the prompt, the mean return of the rows that it keeps. The tree
-# can check that. A critic must learn from text that did finish, so ours gets 2,000 whole
-# completions.
+# can check that. A critic must learn from text that did finish, so `tb.learn` plays 2,000 whole
+# completions for ours. `cut` is the limit, and `ending` holds each row's `truncated` and
+# `bootstrap`. A mean of 2,000 rows is good to about 0.02.
 
 # %%
 tree = food_tree()
@@ -103,7 +104,8 @@ for name, (judge, on_truncation, critic) in treatments.items():
 print(f"those are for limits of {limits}; the truth is {tree.values[0]:.2f}")
 
 # %% [markdown]
-# A wrong value teaches a wrong habit. With a limit of two, what is "very" worth as a first token?
+# A wrong value teaches a wrong habit. With a limit of two, what is the advantage of "very" as a
+# first token? We take the mean return of the rows that start with it, less that of all rows.
 
 # %%
 batch, credit = tree.sample(20_000, cut=2, seed=SEED), {}
@@ -126,7 +128,8 @@ print("the truth, with a deadline:", np.round(with_deadline, 2))
 # The prompt's estimated value under each treatment, against the truth of each task
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.8), sharey=True, layout="constrained")
 for colour, (name, row) in enumerate(estimates.items()):
-    left.plot(limits, row, ".-", color=f"C{colour}", label=name)
+    style = "o--" if "learned" in name else ".-"  # or the true values would hide it
+    left.plot(limits, row, style, color=f"C{colour}", label=name)
     if name in ("pay 0", "bootstrap, true values"):
         right.plot(limits, row, ".-", color=f"C{colour}")
 left.plot(limits, [tree.values[0]] * len(limits), "k:", lw=2.5, label="truth")
@@ -142,8 +145,8 @@ figure.savefig("truncation.png")
 # ## What it shows
 #
 # - Paying 0 punishes length. At a limit of two it makes "very", a fine first token, look bad.
-# - Scoring partial text is lesson 6's mistake. It comes close only once the text has shown its
-#   hand.
+# - Scoring partial text is lesson 6's mistake. It is far off at a limit of one. From two on it
+#   comes close, but only because two tokens settle most of these sentences.
 # - Dropping cut rows keeps whatever finishes early, and can err either way. At a limit of one that
 #   is a bare full stop. At two and three it flatters, as praise is shorter than "not very good."
 # - Bootstrapping is right at every limit, as far as the critic is.

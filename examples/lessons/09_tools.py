@@ -67,9 +67,11 @@ print("masked          ", by_tokens[0], "\ncounted as steps", by_tokens[1])
 # ## Experiment: sixteen worlds
 #
 # An agent opens with one of two filler words, searches or not, reads a reply, and quotes it or not.
-# It scores 1 for searching and quoting, provided that the search engine is up to date. That is so
-# half the time, and the text never shows it. If each choice is a coin flip, there are 16 equally
-# likely episodes. We list them all, so every number below is exact.
+# It scores 1 for searching and quoting, provided that the search engine is up to date. The engine
+# is up to date half the time, and the text never shows whether it is. If each choice is a coin
+# flip, there are 16 equally likely episodes. We list them all, so every number below is exact.
+# `worlds` has a row for each, and a column of 1s and 0s for each of the four coins. A critic's best
+# guess is the mean score of the rows that it cannot tell apart.
 
 # %%
 worlds = torch.tensor(list(itertools.product([1, 0], repeat=4)))
@@ -79,7 +81,7 @@ tokens = ["Well", "search", "quote", "."]  # row 0, where everything goes right
 
 
 def true_values(shown: list[int]) -> torch.Tensor:
-    """[16, 4]: the mean score of the rows that agree on the choices so far, and on `shown`."""
+    """V before each row's four tokens, knowing the choices so far and the columns in `shown`."""
     known = [worlds[:, [*range(step), *shown]] for step in range(4)]
     alike = [(facts[:, None] == facts).all(2).float() for facts in known]
     return torch.stack([rows @ scores / rows.sum(1) for rows in alike], dim=1)
@@ -123,7 +125,8 @@ for name in ("text", "all-seeing"):
 
 # %% [markdown]
 # Third, how fine should credit be? By lesson 4's rule, each of the three coin flips moves its logit
-# by Â·(1 − 0.5) if it came up 1, and by −Â·0.5 if not.
+# by Â·(1 − 0.5) if it came up 1, and by −Â·0.5 if not. `lc.turn_gae` is GAE with each turn as one
+# step.
 
 # %%
 rewards, values, mask = with_reply(critics["text"], 3)
@@ -136,7 +139,8 @@ credit = {
 credit = {name: advantages[mask].view(16, 4) for name, advantages in credit.items()}
 moves = {name: rows[:, :3] * (worlds[:, :3] - 0.5) for name, rows in credit.items()}
 for name, rows in moves.items():
-    print(f"by {name:8} mean move {rows.mean(0).tolist()}, variance {rows.var(0, False).sum():.3f}")
+    variance = ((rows - rows.mean(0)) ** 2).mean(0).sum()  # of the three logits together
+    print(f"by {name:8} mean move {rows.mean(0).tolist()}, variance {variance:.3f}")
 
 # %% tags=["figure"]
 # Credit across a tool's reply, with a hidden fact, and by token, turn and episode
@@ -154,7 +158,7 @@ for panel, bars, title in [(middle, td_errors, "critic"), (right, first_rows, "c
     panel.set_xticks(range(4), tokens)
     panel.legend(frameon=False, title=title, loc="upper left", ncols=3, columnspacing=0.8)
 middle.set(title="TD errors of row 0", ylim=(0, 0.7))
-right.set(title="Advantages of row 0", ylim=(0, 1.2))
+right.set(title="Â of row 0", ylim=(0, 1.2))
 figure.savefig("tools.png")
 
 # %% [markdown]
@@ -163,10 +167,11 @@ figure.savefig("tools.png")
 # - With the reply masked, its length does not matter. Counted as steps, it fades all later news.
 # - How much that hurts depends on the critic. With a critic of zero, later news is all the credit
 #   there is, and 100 tokens cut it from 0.90 to 0.005. With the best critic of text it falls only
-#   to the call's own TD error, 0.125. That is its true advantage, so the wrong mask does no more
-#   than a lower λ would.
-# - One prefix is worth 1 or 0, by the hidden fact, and a critic of text must say 0.5. So the tool's
-#   luck lands on a full stop that had no choice. The all-seeing critic gives that token 0.
+#   towards the call's own TD error, 0.125, which is its true advantage. Either way, the wrong mask
+#   also gives credit to tokens that the model never chose.
+# - The prefix that ends in "quote" is worth 1 or 0, by the hidden fact, and a critic of text must
+#   say 0.5. So the tool's luck lands on a full stop that had no choice. The all-seeing critic gives
+#   that token 0.
 # - Credit by token, turn and episode give the same mean move. The coarser kinds also praise the
 #   filler word, which adds variance. But the finer kinds had true values here, and the coarsest
 #   needs none.

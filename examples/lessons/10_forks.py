@@ -67,8 +67,8 @@ print("V:", by_states[:3], " Â:", np.diff(by_states))
 # ## The same on three tokens
 #
 # `lc.q_returns` knows the rule. We give it two actions at each position: 0 is the token taken, and
-# 1 is any other, whose action value is W. It returns the value *after* each of "very", "good" and
-# ".".
+# 1 is any other, whose action value is W. `target_probs` holds their probabilities, and λ = 1
+# follows the row to its end. It returns the value *after* each of "very", "good" and ".".
 
 # %%
 q = torch.tensor(np.stack([np.zeros(3), w], axis=1))[None]  # the rule never reads action 0's Q
@@ -85,7 +85,7 @@ print("V after each token:", by_tokens[0].numpy())
 #
 # In the token tree we know the answer. We explain "very good." 2,000 times by each method, with 8
 # tries a prefix. Scores there are 0 or 1, so a try is a coin flip whose chance the tree knows, and
-# we need not write it out.
+# we need not write it out: `binomial` counts the heads in n flips.
 
 # %%
 tree, tokens, n = food_tree(), [" very", " good", "."], 8
@@ -105,13 +105,15 @@ estimates = {
 print(f"{'truth':11} Â {truth.round(2)}, with p {p.round(2)}")
 for name, rows in estimates.items():
     print(f"{name:11} Â {rows.mean(0).round(2)}, standard deviation {rows.std(0).round(2)}")
+    print(f"{'':11} mean squared error {((rows - truth) ** 2).mean():.3f}")
 
 # %% [markdown]
 # `lc.explain` does this with the whole vocabulary, where no tree could. Its `budget` is the number
 # of tokens that it may sample for each completion, and it spends most where the choice was most
-# open. It also smooths the values, so that neighbouring prefixes share their evidence. Here the
+# open. Neighbouring prefixes have similar values, so it lets them share their evidence. Here the
 # model writes at a temperature of 0.7, and the judge pays for the word "good" within four tokens.
-# We take a completion that won, and check its first value against the mean score of 200.
+# We take a completion that won, and check its first value against the mean score of 200. Each
+# printed ± is one standard error.
 
 # %%
 model = language_model()
@@ -155,16 +157,15 @@ figure.savefig("forks.png")
 # - For the same number of tries, forks have under a quarter of the mean squared error. They help
 #   most at "good" and ".", which the model was nearly sure of, and least at "very", which was an
 #   open choice.
-# - `explain`'s advantages add up to the score less the prompt's value, and that value agrees with
-#   plain sampling, as far as their noise allows. Read each one with its standard error: credit
-#   smaller than two of them may be noise. In a notebook, `credit.page()` shows the text with the
-#   credit in colour.
+# - `explain`'s advantages add up to the score less the prompt's value, but so small a budget gives
+#   that value only roughly. Read each advantage with its standard error: credit smaller than two of
+#   them may be noise. In a notebook, `credit.page()` shows the text with the credit in colour.
 #
 # ## The misconception
 #
 # *"The token that the judge looks for gets the credit."* The tree's judge wants "good", yet "good"
-# earns 0.06 and "very" 0.48. After "very", the model was going to say it anyway. A token that is
-# certain earns nothing, however much it matters.
+# earns 0.06 and "very" 0.48. After "very", the model was going to say it anyway. It earns credit
+# only where it was in doubt. A token that is certain earns nothing, however much it matters.
 #
 # ## Exercises
 

@@ -2,8 +2,8 @@
 # # 11. Whose habits are you learning about?
 #
 # There is a way to improve without any gradient: learn each action's value, and pick the best. But
-# an agent must also try actions that look worse, or it will never find out. Should its values allow
-# for those slips, or pretend that they will not happen?
+# an agent must also try actions that look worse, or it will never find out. Call such a try a
+# **slip**. Should its values allow for slips, or pretend that they will not happen?
 
 # %%
 import matplotlib.pyplot as plt
@@ -24,8 +24,9 @@ SEED = 0
 # among all actions with probability ε, and is greedy otherwise. With **softmax exploration** it
 # treats the Q's as logits, at some temperature, and so seldom tries what looks dreadful.
 #
-# Three learners, **SARSA**, **Expected SARSA** and **Q-learning**, share lesson 2's update. They
-# differ only in what the next state s′ is worth:
+# Three learners, **SARSA**, **Expected SARSA** and **Q-learning**, share lesson 2's update. The
+# first is named for the s, a, r, s′, a′ that it uses. The three differ only in what the next state
+# s′ is worth:
 #
 #     Q(s, a) ← Q(s, a) + α·(r + γ·next − Q(s, a))
 #
@@ -39,8 +40,8 @@ SEED = 0
 # ## By hand: three states
 #
 # From state 0 the agent steps, unpaid, onto a ledge, state 1. There Q is 1 for walking and −9 for
-# jumping, and either leads to the end, state 2. At ε = 0.2 it jumps one time in ten, and this time
-# it does. Q(0, step) was 0, and α = 0.5:
+# jumping, and either leads to the end, state 2. At ε = 0.2, half of its random picks are jumps, so
+# it jumps one time in ten. This time it does. Q(0, step) was 0, and α = 0.5:
 #
 # | Learner | next | New Q(0, step) |
 # |---|---|---|
@@ -64,10 +65,10 @@ for name, learner in learners.items():
 # %% [markdown]
 # ## The same on three tokens
 #
-# A **Q-head** is a value head with a guess for every token of the vocabulary. Let there be two
-# tokens. The model writes "very", then slips and writes "bad" for "good", and then ".".
-# `lc.q_returns` gives each token's target. At λ = 0 its rule `"watkins"`, after the inventor, is
-# Q-learning.
+# A **Q-head** is a value head with a guess for every token of the vocabulary. Let there be a choice
+# of two at each position. The model writes "very", then slips and writes "bad" for "good", and then
+# ".". `lc.q_returns` gives each token's target. The 0 after the rule is λ, and there the rule
+# `"watkins"`, after the inventor, is Q-learning.
 
 # %%
 q = torch.tensor([[[0.0, 0.0], [1.0, -9.0], [-9.0, -9.0]]])  # [row, position, token]
@@ -84,7 +85,8 @@ for rule in ("sarsa", "expected_sarsa", "watkins"):
 #
 # Each step costs 1. Stepping on a C costs 100, and sends the agent back to S. The shortest path, of
 # 13 steps, runs along the edge. Each learner gets 50 runs of 500 episodes at ε = 0.1, and
-# Q-learning gets 50 more with softmax exploration.
+# Q-learning gets 50 more with softmax exploration. `tb.sweep`, no relation of lesson 2's sweep,
+# makes one run for each seed.
 
 # %%
 cliff = tb.envs.cliff()
@@ -102,6 +104,8 @@ for name in runs:
 # %% [markdown]
 # A learned table is a poor witness to what a learner is aiming at, because rarely tried entries are
 # far from settled. So we solve for both aims: the optimal Q, and the Q of the best ε-greedy policy.
+# S is state 36. A Q takes its own action as given, so an episode, whose first step may slip too,
+# earns a little less.
 
 # %%
 optimal = slipping = tb.value_iteration(cliff, gamma=1.0).q
@@ -118,8 +122,10 @@ print(f"slips lower an entry by up to {(optimal - slipping).max():.1f}")
 # is, ε goes to 0, but slowly enough that every action is tried for ever.
 #
 # Let us see what "in the end" is worth. The agent can leave at once for 0.5, or step onto a ledge
-# where walking pays 1 and jumping −15. The ledge is optimal. But with slips it is worth 1 − 8ε,
-# which beats leaving only when ε < 1/16.
+# where walking pays 1 and jumping −15. The ledge is optimal. But the agent jumps with probability
+# ε/2 and loses 16 by it, so with slips the ledge is worth 1 − 8ε, which beats leaving only when ε <
+# 1/16. `tb.decay(power=p)` is a number that shrinks as 1/nᵖ, and `run.policy` is each state's
+# greedy action.
 
 # %%
 ledge = tb.MDP.from_transitions(
@@ -138,17 +144,22 @@ schedules = {
     "GLIE, 1/√episodes": tb.decay(power=0.5, per="episode"),
     "GLIE, 100/(100 + visits)": tb.glie(),  # each state counts its own visits
 }
-sarsa, found = tb.Sarsa(gamma=1.0, alpha=tb.decay(power=0.7)), {}  # α shrinks with each update
+sarsa = tb.Sarsa(gamma=1.0, alpha=tb.decay(power=0.7))  # α shrinks with each update
+found, visits = {}, {}
 for name, epsilon in schedules.items():
     tries = tb.sweep(ledge, sarsa, steps=40_000, epsilon=epsilon, seeds=options["seeds"])
     found[name] = np.mean([run.policy[:2].tolist() == [1, 0] for run in tries])
-    print(f"{name:25} {found[name]:4.0%} of runs end with the optimal policy")
+    visits[name] = np.median([run.visits[1].sum() for run in tries])
+    print(f"{name:25} {found[name]:4.0%} of runs end optimal;", end=" ")
+    print(f"visits to the ledge in a typical run: {visits[name]:.0f}")
 
 # %% tags=["figure"]
-# The greedy policy and values of the two exact tables, and each learner's return while it explores
-figure, panels = plt.subplot_mosaic("ac;bc", figsize=(11, 4.2), layout="constrained")
+# The two exact tables' greedy actions and highest Q's, and each learner's return as it explores
+figure, panels = plt.subplot_mosaic(
+    "ac;bc", figsize=(12, 5.4), width_ratios=[3, 2], layout="constrained"
+)
 for key, exact, title in [("a", optimal, "Q-learning's aim"), ("b", slipping, "SARSA's aim")]:
-    tb.plot_values(cliff, exact.max(1), ax=panels[key])
+    tb.plot_values(cliff, exact.max(1).round(1), ax=panels[key])
     tb.plot_policy(cliff, exact.argmax(1), ax=panels[key]).set_title(title)
 for name, curve in returns.items():
     panels["c"].plot(np.arange(5, 500, 10), curve.reshape(-1, 10).mean(1), label=name)

@@ -74,8 +74,10 @@ for rule in ("watkins", "expected_sarsa"):
 # ## Experiment: four kinds of "best", and a judge of pure noise
 #
 # distilgpt2 finishes "The coffee was". This judge has a small flaw, as a reward model might: it
-# pays 5% more for each "very". We solve the tree under three rewards. Paying log π for each token
-# makes the best path the likeliest sentence, since the logarithms of probabilities add.
+# pays 5% more for each "very". We compare greedy decoding with the optimal policy under three
+# rewards. The first pays log π for each token, which makes the best path the likeliest sentence,
+# since the logarithms of probabilities add. The second is the judge's. The third mixes the two, and
+# so charges for unlikely tokens.
 
 # %%
 model, prompt = language_model(), "The coffee was"
@@ -104,7 +106,7 @@ for name, choice in policies.items():
     while state != len(tree):  # the last state is "ended"
         action = choice[state]
         text, chance = text + WORDS[action], chance * tree.policy[state, action]
-        state = tree.children[state, action]
+        state = tree.children[state, action]  # the next prefix
     written[name] = text, chance
     print(f"{name:19}{text:22} probability {chance:.4f}, score {flawed([text])[0]:.2f}")
 
@@ -114,7 +116,7 @@ for name, choice in policies.items():
 # of the model's own completions, and keep each Q at the mean of its targets so far.
 
 # %%
-with torch.no_grad():
+with torch.no_grad():  # the model's logits for the token after the prompt, without slopes
     logits = model.lm(**model.tokenizer(prompt, return_tensors="pt")).logits[0, -1]
 learners = {
     "Q-learning": tb.QLearning(gamma=1.0, alpha=tb.decay()),  # α = 1, 1/2, 1/3, …
@@ -122,11 +124,11 @@ learners = {
 }
 sizes, claimed, tried = [4, 16, 64, 256], {name: [] for name in learners}, []
 for k in sizes:
-    likeliest = logits.topk(k).indices
+    likeliest = logits.topk(k).indices  # the k highest
     wide = lc.TokenTree.build(model, prompt, likeliest, horizon=2, reward=lambda t: [0] * len(t))
     steps = wide.mdp.transitions
     columns = [steps[name] for name in ("state", "action", "next_state", "probability", "reward")]
-    noise = 1.0 * steps["terminated"]
+    noise = 1.0 * steps["terminated"]  # the reward's standard deviation: 1 at the end, else 0
     noisy = tb.MDP.from_transitions(*columns, reward_std=noise, start=0, terminal=[len(wide)])
     for name, learner in learners.items():
         seeds = range(5 * SEED, 5 * SEED + 5)
@@ -179,7 +181,7 @@ check(mean_maximum)
 
 # %% tags=["exercise"]
 def second_opinion(first: list[float], second: list[float]) -> float:
-    """A cure: let one table of Q's choose the action, and an independent one say its worth."""
+    """A cure for maximisation bias: the Q's in `first` choose an action, and `second` values it."""
     return ...
 
 

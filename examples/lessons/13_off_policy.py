@@ -20,9 +20,10 @@ SEED = 0
 # %% [markdown]
 # ## The idea
 #
-# The policy that acts is the **behaviour policy** μ ("mu"), and we want the values of π.
-# **Importance sampling** counts each episode as many times as π is likelier to produce it than μ.
-# That is the product of lesson 5's ratios, one for each step:
+# The policy that acts is the **behaviour policy** μ ("mu"), and we want the values of π. If π is
+# twice as likely as μ to produce an episode, **importance sampling** counts that episode twice. The
+# weight is the product of lesson 5's ratios, one for each step:
+#
 #     x[t]    = π(a[t]|s[t]) / μ(a[t]|s[t])
 #     V(s[0]) = the mean, over μ's episodes, of (x[0]·x[1]·…)·G[0]
 #
@@ -45,7 +46,9 @@ SEED = 0
 # | 2 | 0.8 | 0.4 | 2 |
 #
 # It gets through with probability 0.25 × 0.5 × 0.4 = 0.05. Such an episode counts 2 × 1 × 2 = 4
-# times, and all others have a return of 0. The mean is 0.05 × 4 = 0.2, as it should be.
+# times, and all others have a return of 0. The mean is 0.05 × 4 = 0.2, as it should be. From room 1
+# the weight is 1 × 2, and from room 2 it is 2. Below, `weighted=False` asks for this plain mean,
+# and not one that divides by the sum of the weights.
 
 # %%
 timid = np.array([[0.25, 0.75], [0.5, 0.5], [0.4, 0.6], [0.5, 0.5]])
@@ -91,7 +94,8 @@ print(f"the truth is {pi @ pay:.2f}")
 # %% [markdown]
 # Now the triad, in **Baird's counterexample**. There are seven states and no rewards, so every true
 # value is 0. π always moves to the last state, but the behaviour visits all seven equally. Each V
-# is a fixed mixture of eight parameters, which could get every value right by all being 0. We apply
+# is a sum of two out of eight parameters, one of them doubled, so setting all to 0 would get every
+# value right. An update moves each parameter by the error, times its weight in that sum. We apply
 # TD's mean update at γ = 0.99, so luck plays no part. Then we take away one member of the triad at
 # a time.
 
@@ -144,9 +148,9 @@ figure.savefig("off_policy.png")
 #   the standard deviation.
 # - Top-2 never draws it, and settles on 0.06 with the *least* scatter of the three. The missing
 #   token is not in the batch, so no weight can bring it back.
-# - With the whole triad, the guesses grow at every update. Without any one member, they never pass
-#   their starting size. A value head that is trained with λ < 1 on old completions has all three.
-#   It need not blow up, but nothing says that it cannot.
+# - With the whole triad, the guesses grow at every update. Without any one member, they shrink, if
+#   slowly. A value head that is trained with λ < 1, and so bootstraps, on old completions has all
+#   three. It need not blow up, but nothing says that it cannot.
 #
 # ## The misconception
 #

@@ -36,15 +36,14 @@ SEED = 0
 #     target[t] − Q(s[t], a[t]) = δ[t] + λ·e[t+1] + λ²·e[t+2] + …
 #
 # **R(λ)** shares out each e by traces, as TD(λ) did. **TTD(λ)**, for truncated temporal
-# differences, keeps the last n steps and adds up only n terms. [Average
-# reward](../../docs/average-reward.md) gives each step of both, and says which parts are our
-# reconstruction of their paper.
+# differences, cuts the sum short: it keeps the last n steps and adds up only n terms. [Average
+# reward](../../docs/average-reward.md) gives each step of both, and their source.
 #
 # ## By hand: three states
 #
 # Three rooms form a ring, with one action each, and the step from room 2 back to room 0 pays 3. So
-# ρ = 1, which we hold fixed. Every Q starts at 0, and the errors of one lap are r − ρ: −1, −1 and
-# 2. With λ = 0.5, room 0's target is:
+# ρ = 1, which we hold fixed. Every Q starts at 0, and so every h. The errors of one lap are then r
+# − ρ: −1, −1 and 2. With λ = 0.5, room 0's target is:
 #
 # | Learner | Target |
 # |---|---|
@@ -52,8 +51,9 @@ SEED = 0
 # | TTD(0.5), n = 2 | −1 + 0.5 × (−1) = −1.5 |
 # | R(0.5), after the lap | −1 + 0.5 × (−1) + 0.25 × 2 = −1 |
 #
-# Rooms 1 and 2 get −1 and 2 from R-learning, and 0 and 2 from the other two. `frozen=True` adds up
-# the updates without applying them, so that the errors stay as we computed them.
+# Room 1 gets −1 from R-learning, and −1 + 0.5 × 2 = 0 from the other two. We stop watching after
+# the lap, so room 2 gets 2 from all three. `frozen=True` adds up the updates without applying them,
+# so that the errors stay as we computed them.
 
 # %%
 fixed = {"alpha": 1.0, "beta": 0.0, "initial_gain": 1.0}
@@ -92,8 +92,9 @@ for name, setting in settings.items():
 # ## Experiment: short sentences or long ones
 #
 # At state 0 a writer picks one of two loops. A short sentence takes 5 tokens and pays 5, and a long
-# one takes 10 and pays 20, each at its last token. Their gains are 1 and 2. First we solve the task
-# exactly for each γ, and then let tables learn it.
+# one takes 10 and pays 20, each at its last token. Their gains are 1 and 2. First
+# `tb.policy_iteration` finds the optimal policy for each γ, and `tb.policy_gain` its gain. Then we
+# let tables learn the task.
 
 # %%
 loops = tb.envs.two_cycles()
@@ -120,7 +121,7 @@ for name, learner in learners.items():
 # so we keep the other's Q out of reach.
 
 # %%
-following = torch.zeros(loops.allowed.shape, dtype=torch.int64)
+following = torch.zeros(loops.allowed.shape, dtype=torch.int64)  # each state and token's s′
 following[torch.tensor(loops.allowed)] = torch.tensor(loops.transitions["next_state"].copy())
 pay, mask = torch.tensor(loops.rewards), torch.ones(16, 20, dtype=torch.bool)
 
@@ -133,10 +134,11 @@ def train(gamma: float = 1.0, beta: float = 0.2, **setting) -> tuple[np.ndarray,
     for _ in range(80):
         states, tokens = torch.zeros(2, 16, 20, dtype=torch.int64)
         slips = torch.tensor(random.random((16, 20)) < 0.1)  # take the other sentence
-        for t in range(20):
+        for t in range(20):  # write the windows; ^ swaps tokens 0 and 1 on a slip in state 0
             states[:, t], tokens[:, t] = here, table[here].argmax(1) ^ (slips[:, t] & (here == 0))
             here = following[here, tokens[:, t]]
 
+        # Find the targets, and learn ρ from the greedy steps. amax is a maximum, so it gives h.
         batch = pay[states, tokens], table[states], tokens, mask, "watkins"
         ending = {"truncated": True, "bootstrap": table[here].amax(1), "gamma": gamma, "gain": gain}
         targets = lc.q_returns(*batch, **setting, **ending)
@@ -144,7 +146,8 @@ def train(gamma: float = 1.0, beta: float = 0.2, **setting) -> tuple[np.ndarray,
         errors = lc.q_returns(*batch, lam=0.0, **ending) - h  # e
         gain = float(lc.update_gain(gain, errors, table[states, tokens] == h, beta))
 
-        entries = (2 * states + tokens).ravel()  # each Q moves halfway to the mean of its targets
+        # Find the mean of each Q's targets (scatter_reduce), and move halfway to it (lerp).
+        entries = (2 * states + tokens).ravel()
         means = table.ravel().scatter_reduce(
             0, entries, targets.ravel(), "mean", include_self=False
         )
@@ -161,7 +164,7 @@ on_tokens = {
 }
 wrong = {name: int((leads <= 0).sum()) for name, (leads, _) in on_tokens.items()}
 for name, (_, gain) in on_tokens.items():
-    print(f"{name:20} prefers the short sentence after {wrong[name]} of 80 batches; ρ = {gain:.1f}")
+    print(f"{name:20} spends {wrong[name]} of 80 batches preferring the short one; ρ = {gain:.1f}")
 
 # %% tags=["figure"]
 # The gain of each discount's optimal policy, and which sentence each learner prefers on tokens
@@ -178,9 +181,9 @@ figure.savefig("average_reward.png")
 # %% [markdown]
 # ## What it shows
 #
-# - Every γ below 0.803 prefers the sentence that earns half as much, and Q-learning at 0.7 duly
-#   learns to write it. A γ nearer to 1 works, but how near depends on the task: with loops 100
-#   times as long, it takes 0.998.
+# - Every γ up to 0.80 prefers the sentence that earns half as much, and Q-learning at 0.7 duly
+#   learns to write it. A γ nearer to 1 works, but how near depends on the task: the first exercise
+#   can show that loops 100 times as long take about 0.998.
 # - The three learners of the gain have no γ to choose. They find the long sentence, in a table and
 #   on tokens, and ρ settles on 2.
 # - On tokens, R(λ) and TTD(λ) get there in fewer batches than R-learning at the same step sizes,
@@ -206,7 +209,10 @@ check(loop_value)
 
 # %% tags=["exercise"]
 def ttd_target(rewards: list[float], h: list[float], gain: float, lam: float) -> float:
-    """TTD(λ)'s target for the first of these greedy steps. h[t] is for the state AFTER step t."""
+    """TTD(λ)'s target for the first of these n greedy steps. h[t] is for the state AFTER step t.
+
+    You need no Q(s, a): it cancels, as δ subtracts it too.
+    """
     return ...
 
 

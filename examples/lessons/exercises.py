@@ -175,6 +175,6 @@ CASES = {
     "ttd_target": [
         Case(([3], [4], 1, 0.5), 6, "One step gives r − ρ + h."),
         Case(([0, 0], [0, 0], 1, 0.5), -1.5, "Subtract ρ at every step."),
-        Case(([0, 3], [2, 4], 1, 0.5), 3, "Blend λ of the later target with 1 − λ of h."),
+        Case(([0, 3], [2, 4], 1, 0.5), 3, "Add λ·e for step 1, whose h(s) is h[0] and h(s′) h[1]."),
     ],
 }

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 
 def wording(printed):
+    """The text without what a seed may change: numbers, and the tokens of a sampled completion."""
+    printed = re.sub(r"""^(['"].*['"] +\S+ ± \S+\n)+""", "tokens\n", printed, flags=re.MULTILINE)
     return "".join(re.sub(r"[-+]?\d[\d.e+-]*", "0", printed).split())
 
 
@@ -55,6 +57,7 @@ def test_values(lesson, course):
     assert ran.sampled == approx(ran.tree.values[0], abs=4 * 0.5 / 10_000**0.5)
     praise, blame = ran.credit
     assert praise.argmax() == 0 and ran.tree.policy[ran.tree.state([" very"]), 0] > 0.85
+    assert ran.tree.values[[0, ran.tree.state([" very"])]] == approx([0.34, 0.82], abs=0.006)
     assert blame[0] < 0.9 * blame.sum() and blame[2] == approx(0, abs=1e-3)
     same(np.array([1, 0]) - ran.tree.values[0], [praise.sum(), blame.sum()])
     # The later lessons import the very tasks that this one builds.
@@ -81,6 +84,7 @@ def test_monte_carlo_and_td(lesson):
 def test_td_lambda_and_gae(lesson):
     ran = lesson(3)
     same([0.55, 0.3, 0.4], ran.by_states, ran.by_tokens)
+    same(np.dot([0.5, 0.6, 1], [0.5, 0.25, 0.25]), ran.lambda_returns[0, 0])
     for traces, gae in ran.critics.values():
         assert abs(traces - gae).max() < 1e-12 and np.count_nonzero(gae) > 5
     # Errors of 1, 0 and 1 for GAE. TD(λ) has moved V(0) by the time that it comes back.
@@ -196,6 +200,7 @@ def test_cliff(lesson):
     assert min(late, key=late.get) == "Q-learning" and late["Q-learning"] < late["SARSA"] - 10
     assert late["Q-learning, softmax"] == approx(late["Expected SARSA"], abs=5)
     fatal = ran.cliff.rewards == -100
+    fatal[37:] = False  # nobody ever stands on the cliff itself
     falls = {name: np.mean([run.visits[fatal] for run in runs]) for name, runs in ran.runs.items()}
     assert falls["Q-learning, softmax"] < 2 and falls["Q-learning"] > 10  # for each fatal step
     assert ran.optimal[36].max() == approx(-13)
@@ -207,6 +212,7 @@ def test_cliff(lesson):
     assert gap.min() > -1e-9 and gap.max() == approx(7.7, abs=0.05)
     never, large, small, by_episode, by_visit = ran.found.values()
     assert all(100 / (100 + run.visits[1].sum()) > 1 / 16 for run in ran.tries)  # by_visit's ε
+    assert ran.visits["GLIE, 100/(100 + visits)"] < ran.visits["GLIE, 1/√episodes"] / 10
     assert never < 0.5 and max(large, by_visit) < 0.1 and min(small, by_episode) > 0.9
 
 
@@ -234,16 +240,18 @@ def test_off_policy(lesson):
     updates = np.linalg.matrix_power(np.eye(8) + 0.01 * ran.shared.T @ errors / 7, 999)
     growing = ran.largest.pop("all three")
     assert rising(growing) and growing[-1] == approx(abs(ran.shared @ updates @ ran.start).max())
-    assert all(sizes.max() == sizes[0] > sizes[-1] for sizes in ran.largest.values())
+    assert all(rising(-sizes) for sizes in ran.largest.values())
 
 
-def test_average_reward(lesson):
+def test_average_reward(lesson, course):
     ran = lesson(14)
     by_hand = {"R-learning": [-1, -1, 2], "TTD(λ)": [-1.5, 0, 2], "R(λ)": [-1, 0, 2]}
     for name, targets in by_hand.items():
         same(targets, ran.by_states[name], ran.by_tokens[name])
     # 5γ⁴/(1 − γ⁵) = 20γ⁹/(1 − γ¹⁰) where 1 + γ⁵ = 4γ⁵.
     same(np.where(ran.gammas > 3 ** (-1 / 5), 2, 1), ran.gains)
+    worth = course("solutions").loop_value
+    assert [worth(20, 1000, g) > worth(5, 500, g) for g in (0.997, 0.998)] == [False, True]
     assert list(ran.in_tables.values()) == approx([1, 2, 2, 2], abs=0.11)
     (discounted, _), *others = ran.on_tokens.values()
     assert discounted[-1] < 0

@@ -51,6 +51,12 @@ def test_no_term_or_symbol_comes_before_its_definition(pages):
     assert not early
 
 
+def test_formulas_are_set_apart(pages):
+    """Without a blank line before it, Markdown runs an indented block into the paragraph."""
+    for lesson in pages.LESSONS:
+        assert not re.findall(r"^\S.*\n {4}.*", pages.prose(lesson), re.MULTILINE), lesson.name
+
+
 def test_the_course_names_real_functions(pages):
     text = "".join(page.read_text(encoding="utf-8") for page in pages.PAGES.glob("*.md"))
     names = set(re.findall(r"\b(lc|tb)\.(\w+)", text))
