@@ -58,6 +58,8 @@ def tiny_rows(seeds: range) -> Iterator[list[str]]:
         for seed in seeds:
             model = letter_model(seed, 1.55)
             episodes = model.sample([[1]], DEPTH, 16, seed=seed)
+            if episodes.lengths.float().mean() < DEPTH / 2:
+                continue  # it stops at once, and leaves nothing to explain
             exact = exact_advantages(exact_values(model, [1], DEPTH, reward), episodes)
             cases.append((seed, model, episodes, exact))
         for samples in (2, 8, 32):
@@ -207,7 +209,7 @@ if __name__ == "__main__":
             "Within 2 errors",
             "Stated ÷ real error",
         ]
-        print_table("Tiny models, exact truth", header, tiny_rows(range(100, 106)))
+        print_table("Tiny models, exact truth", header, tiny_rows(range(100, 108)))
     header = [
         "Method",
         "Tokens an episode",

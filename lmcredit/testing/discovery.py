@@ -84,6 +84,9 @@ def discover(signature: Signature, admits: Callable[[Case], bool]) -> Caller:
             if not (result := caller(first)).outputs:
                 errors.append((result.error, caller))
                 continue
+            if error := _error_without_a_last_value(caller, first):
+                errors.append((error, caller))
+                continue
             grades, runs = {index: _grade(caller, first, result)}, not result.error
             if best and ((best.runs and not grades[index]) or grades[index] < best.plain):
                 continue
@@ -99,10 +102,21 @@ def discover(signature: Signature, admits: Callable[[Case], bool]) -> Caller:
         if error.startswith(("NameError", "UnboundLocalError")):  # no argument could cure that
             return caller
         raise CouldNotCall(f"No layout or container suits it. With {caller}: {error}")
+    if signature.guessed and not best.caller.native and 2 not in [*best.grades.values()][1:]:
+        names = ", ".join(f"`{name}`" for name in signature.guessed)
+        raise CouldNotCall(f"What should {names} get? Its position suggests nothing that fits.")
     guessed = best.caller.fixed.keys() - signature.constants.keys() - features(best.caller.binding)
     if guessed and not any(best.grades.values()):
         raise CouldNotCall(f"It takes no {' or '.join(sorted(guessed))}, and 1 does not fit.")
     return best.caller
+
+
+def _error_without_a_last_value(caller: Caller, case: Case) -> str:
+    """Code for T + 1 values may run on T as long as the last step ends an episode."""
+    if not caller.takes >= {"values", "done"} or "bootstrap" in caller.takes:
+        return ""
+    error = caller(case | {"truncated": np.ones_like(case["truncated"])}).error
+    return error if error.startswith("IndexError") else ""
 
 
 def _settled(best: _Trial, layout: Layout, container: str, binding: Binding) -> bool:

@@ -94,6 +94,7 @@ class Signature:
         self.unknown = self._by_name()
         guesses = len(self.unknown) + len(contract.assumed.keys() - self._gives())
         self.likelihood = len(self.choices) + len(self.constants) - guesses
+        self.guessed: list[str] = []  # parameters that only their position gave a meaning
         self.bindings = self._by_position()
 
     def _roles(self, name: str, spare: bool = True) -> list[Role]:
@@ -175,6 +176,7 @@ class Signature:
             roles = self._roles(key) + (self._roles("dones") if key == "mask" else [])
             self.choices.append((_slot(self.parameters[name]), roles))
             self.unknown.remove(name)
+            self.guessed.append(name)
             missing.remove(key)
         self.unknown = [n for n in self.unknown if self.parameters[n].default is Parameter.empty]
         kinds, tails = {p.kind for p in self.parameters.values()}, [list[str]()]

@@ -59,8 +59,8 @@ def test_our_own_functions_pass_strictly(check, fn):
     check(fn, strict=True, max_length=300).raise_for_faults()
 
 
-def test_our_gae_leaves_only_done_flags_untested():
-    assert [*check_gae(lc.gae).not_tested] == ["episode ends", "time limits"]
+def test_our_gae_leaves_untested_only_done_flags_and_the_rewards_that_it_refuses():
+    assert [*check_gae(lc.gae).not_tested] == ["episode ends", "time limits", "masked rewards"]
 
 
 def test_a_finding_has_the_smallest_input_and_both_outputs():

@@ -3,9 +3,16 @@
 import pytest
 
 from lmcredit.testing import matching_check
-from tests.testing.cold import first_right, first_wrong, second_right, second_wrong
+from tests.testing.cold import (
+    first_right,
+    first_wrong,
+    second_right,
+    second_wrong,
+    third_right,
+    third_wrong,
+)
 
-SETS = [(first_right, first_wrong), (second_right, second_wrong)]
+SETS = [(first_right, first_wrong), (second_right, second_wrong), (third_right, third_wrong)]
 PAIRS = {
     f"{number} {name}": (right.FUNCTIONS[name], wrong.FUNCTIONS[name])
     for number, (right, wrong) in enumerate(SETS, 1)
@@ -16,6 +23,10 @@ NAMED_ONLY = {
     "1 discount_rewards": "integer-rewards",  # several of the right functions round integers too
     "1 grpo_outcome_advantage": "batch-scale",  # a published method
 }
+# With no γ to set and no right result, nothing says what this one's γ is.
+NOT_CALLED = "2 reward_to_go"
+# This bug changes the loss's value and not its gradient, which is all that is judged.
+UNSEEN = "3 compute_loss"
 
 pytestmark = pytest.mark.integration
 
@@ -27,5 +38,7 @@ def test_the_right_one_passes_and_the_bug_is_named_with_no_adapter_or_option(nam
     if name in NAMED_ONLY:
         kinds = [{f.kind for f in r.cautions + r.conventions} for r in (right, wrong)]
         assert kinds[1] - kinds[0] == {NAMED_ONLY[name]}
+    elif name == NOT_CALLED:
+        assert wrong.could_not_call and not wrong.ok
     else:
-        assert wrong.faults, str(wrong)
+        assert bool(wrong.faults) == (name != UNSEEN), str(wrong)

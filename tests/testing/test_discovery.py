@@ -126,3 +126,14 @@ def test_an_error_message_cannot_reach_the_terminal_as_control_codes():
         raise ValueError("\x1b[2Jgone")
 
     assert r"ValueError: \x1b[2Jgone" in str(testing.check_group_advantages(fn))
+
+
+def test_a_guess_from_position_that_fits_nothing_is_no_fault():
+    def estimate(r, v, ahead, dead, done, gamma=0.9, lam=0.8):
+        advantages = r + gamma * ahead * (1 - dead.float()) - v
+        for t in reversed(range(len(r) - 1)):
+            advantages[t] += gamma * lam * (1 - done[t].float()) * advantages[t + 1]
+        return advantages
+
+    report = testing.check_gae(estimate, max_length=16)
+    assert "`ahead`, `dead`" in report.could_not_call and not report.faults

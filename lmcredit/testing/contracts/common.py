@@ -44,7 +44,7 @@ def samples_with(**form: Any) -> Cases:
 
 def random_batches(make: Maker) -> list[Case]:
     rng, cases = make.rng, []
-    for _ in range(30):
+    for _ in range(48):
         rows, width = rng.integers(1, 5), rng.integers(5, 20)
         mask = np.arange(width) < rng.integers(
             5 if rng.random() < 0.7 else width, width + 1, (rows, 1)

@@ -75,7 +75,7 @@ def fit(case: Case, takes: Collection[str]) -> Case | None:
 _VALUES = (
     r"v|vals?|v_s|v_tm1|v_?preds?|baselines?|(state_|old_|critic_)?values?(_preds?|_estimates)?"
 )
-_DONE = r"(is_)?(dones?|terminals?|terminateds?|terminations?|terms?)"
+_DONE = r"(is_)?(dones?|terminals?|terminateds?|terminations?|terms?|dw)"
 _TRUNCATED = r"(is_)?(trunc\w*|time_?outs?|cuts?)"
 _GOES_ON = r"(not|non)_?(done|terminal)s?|cont(inue)?s?|masks"
 _STARTS = r"(episode_)?starts?|(is_)?firsts?|news?"
@@ -92,7 +92,7 @@ ROLES = [
          "is γ at each step, and 0 where it ends an episode",
          lambda case: case["gamma"] * ~_terminals(case)),
     Role("next_values final bootstrap critic",
-         r"next_?(state_)?v(al|alue)?s?|v(alues)?_(next|tp1|s_)|v_t",
+         r"next_?(state_)?v(al|alue)?s?|v(alues)?_(next|tp1|s_|prime)|v_t",
          "is the value after each step", _next_values),
     Role("bootstrap", _BOOTSTRAP),
     Role("finals final bootstrap", _BOOTSTRAP, "is the value after each step that ends an episode",

@@ -72,6 +72,7 @@ def _samples(make: Maker) -> list[Case]:
     trivial = _rated(times(make(*dense), 0, "values"), 1.0, 1.0)
     padded = [make("11100", "11111", "11110"), make("10110", "01110", "11111")]
     endings = [_ending(make(*dense), *flags) for flags in ([True, False], [False])]
+    endings.append(_ending(_rated(make(*dense), 1.0, 1.0), True))  # right despite a wrong rate
     episodes = [make("1e111", "11e11", "11111"), make("11c11", "1c1e1", "11111")]
     return [trivial, make(*dense), *endings, *episodes, *padded, fill(padded[0], 0)]
 
@@ -116,7 +117,7 @@ def _random(make: Maker) -> list[Case]:
     def settled(case: Case) -> Case:
         gamma, lam = (float(x) for x in rng.choice([0, 1, 1, 0.5, 0.99, 0.83], 2))
         case = apply(lambda _: int(rng.integers(1, 9)), _rated(case, gamma, lam), "n")  # type: ignore[arg-type,return-value]
-        return _ending(case, *(rng.random(4) < 0.4))
+        return _ending(case, *(rng.random(4) < 0.5))
 
     rng = make.rng
     return [*map(settled, common.random_batches(make)), *_batches(make)[-1:]]

@@ -174,18 +174,19 @@ _IDS = Fault("group-ids", "Group ids are assumed to be small and consecutive: 0,
 _NUMBERS = [
     common.NEGATIVE.but(cases=lambda make: [*common.scaled(-1)(make),
                                             *common.scaled(2, offset=-1)(make)]),
-    common.LARGE.but(cases=_large),
+    common.LARGE.but(cases=_large, hidden_by=("wrong-group-membership",)),
     Probe("constant input", _constant(1.0, 0.0), [common.ZERO_VARIANCE],
           hidden_by=("not-centred",)),
     common.ZEROS,
 ]
 _ROUNDING = [
-    Probe("an offset", common.scaled(1, 1.1, offset=5000), [
+    Probe("an offset", common.scaled(*np.linspace(1, 1.5, 12), offset=2000), [
         Fault("unstable-variance",
               "The statistics lose precision on an offset, as E[x²] − mean² does.",
               "In float32 that difference cancels to noise, or to a negative number.",
               fragile=True)],
-          lambda case: [apply(lambda x: (x - x.min()) * x.min(), case, "x", "scores")]),
+          lambda case: [apply(lambda x: (x - x.min()) * x.min(), case, "x", "scores")],
+          hidden_by=("wrong-group-membership",)),
     Probe("rounding", _constant(0.7, 0.9, 0.1, 0.35), [
         Fault("rounding-amplified",
               "Rounding is amplified: constant input gives outputs far from 0.",
