@@ -186,7 +186,7 @@ _ROUNDING = [
               "In float32 that difference cancels to noise, or to a negative number.",
               fragile=True)],
           lambda case: [apply(lambda x: (x - x.min()) * x.min(), case, "x", "scores")],
-          hidden_by=("wrong-group-membership",)),
+          hidden_by=("wrong-group-membership", "statistics-per-shard")),
     Probe("rounding", _constant(0.7, 0.9, 0.1, 0.35), [
         Fault("rounding-amplified",
               "Rounding is amplified: constant input gives outputs far from 0.",
