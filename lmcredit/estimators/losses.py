@@ -13,15 +13,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lmcredit.backends.layout import episode_sums, result_dtype, spread
 from lmcredit.estimators import checks
 from lmcredit.estimators.distributed import Group, total
+from lmcredit.estimators.divergence import Divergence
 
 LEVELS = ("token", "sequence")
 _HUGE = 1e9
-_LOGITS_AT_ONCE = 2**25
 
 
 def policy_loss(
@@ -158,27 +157,13 @@ def exact_kl(logits: Tensor, reference: Tensor, mask: Tensor, *, validate: bool 
     """
     checks.check_like("logits", logits, reference=reference)
     checks.check_table("logits", logits, mask, "vocabulary")
-    states = max(1, _LOGITS_AT_ONCE // logits.shape[-1])
     flat = (x.flatten(0, -2) for x in (logits, reference.detach(), mask[..., None] != 0))
-    parts = list(zip(*(x.split(states) for x in flat), strict=True))
-    if len(parts) == 1:
-        divergence = _divergence(*parts[0])
-    else:  # recomputing in the backward pass saves four float32 copies of the logits
-        divergence = torch.cat([checkpoint(_divergence, *x, use_reentrant=False) for x in parts])
-    divergence = divergence.view(mask.shape)
+    divergence = Divergence.apply(*flat).view(mask.shape)
     if validate:
         checks.require_binary("mask", mask)
         advice = "logits or reference holds NaN or +inf there, or nothing but -inf"
         checks.refuse(divergence.isnan(), divergence, "the KL", advice)
     return divergence
-
-
-def _divergence(logits: Tensor, reference: Tensor, action: Tensor) -> Tensor:
-    dtype = result_dtype(logits, reference)
-    own, other = (
-        x.where(action, 0).log_softmax(-1, dtype).clamp(min=-_HUGE) for x in (logits, reference)
-    )
-    return (own.exp() * (own - other)).sum(-1)
 
 
 def loss_weights(

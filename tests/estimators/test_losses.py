@@ -6,7 +6,6 @@ import torch
 from torch import tensor
 
 import lmcredit as lc
-from lmcredit.estimators import losses
 
 NAN = math.nan
 
@@ -96,9 +95,9 @@ def test_importance_weights(options, expected):
     assert weights.flatten().tolist() == pytest.approx(expected) and not weights.requires_grad
 
 
-@pytest.mark.parametrize("at_once", [2**25, 10])
+@pytest.mark.parametrize("at_once", [2**18, 10])
 def test_the_exact_kl(monkeypatch, at_once):
-    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", at_once)
+    monkeypatch.setattr("lmcredit.estimators.divergence._CPU_LOGITS", at_once)
     torch.manual_seed(0)
     logits, reference = torch.randn(2, 2, 3, 5, dtype=torch.float64)
     mask = tensor([[True, False, True], [True, True, False]])
