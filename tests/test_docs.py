@@ -25,11 +25,18 @@ def test_code_that_needs_peers_runs(run_page, page):
     run_page(page, peers=True)
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!http)([^)#\s]+)[^)]*\)", prose):
-            assert (ROOT / page).parent.joinpath(target).exists(), f"{page}: {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", prose):
+            target = (ROOT / page).parent / name if name else ROOT / page
+            assert target.exists(), f"{page}: {name}"
+            assert not anchor or anchor in anchors(target), f"{page}: {name}#{anchor}"
 
 
 def test_the_reference_lists_every_public_name():
