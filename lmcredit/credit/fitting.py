@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lmcredit.credit.critic_inputs import Reader, Row, batches, labelled, stacked
-from lmcredit.credit.critic_quality import Quality, audit
-from lmcredit.credit.critic_training import Network, Trainer, mean_and_spread, seeded, targets
+from lmcredit.credit.critic.inputs import Reader, Row, batches, labelled, stacked
+from lmcredit.credit.critic.quality import Quality, audit
+from lmcredit.credit.critic.training import Network, Trainer, mean_and_spread, seeded, targets
 from lmcredit.episodes.outcomes import TokenRewards
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators import checks

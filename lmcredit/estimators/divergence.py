@@ -43,7 +43,5 @@ def _parts(logits: Tensor, reference: Tensor) -> Iterator[tuple[slice, Tensor, T
     step = max(1, (_CPU_LOGITS if logits.is_cpu else _GPU_LOGITS) // logits.shape[1])
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)
-        own, other = (
-            x[rows].log_softmax(1, dtype).clamp_(min=_LEAST) for x in (logits, reference)
-        )
+        own, other = (x[rows].log_softmax(1, dtype).clamp_(min=_LEAST) for x in (logits, reference))
         yield rows, own.exp(), own.sub_(other)

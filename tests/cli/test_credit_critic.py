@@ -11,7 +11,8 @@ import torch
 from pytest import approx
 
 import lmcredit as lc
-from lmcredit.credit import rollout_critic, rollout_output
+from lmcredit.credit.rollouts import critic as rollout_critic
+from lmcredit.credit.rollouts import output as rollout_output
 from lmcredit.episodes import logs
 
 CHAT = [{"role": role, "content": "x"} for role in ("user", "assistant", "tool", "assistant")]

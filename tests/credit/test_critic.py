@@ -18,7 +18,7 @@ from transformers import (
 
 import lmcredit as lc
 from lmcredit.credit import critic as critic_module
-from lmcredit.credit import critic_quality
+from lmcredit.credit.critic import quality as critic_quality
 from lmcredit.model.rivals import draw_rivals
 
 WORDS, END, LIMIT, PROMPTS = ["a", "b", "c", "<end>"], 3, 4, [[0], [1, 2]]

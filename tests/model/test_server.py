@@ -23,7 +23,7 @@ import lmcredit as lc
 from benchmarks.llama_cpp import program, write_gguf
 from lmcredit.episodes.record import Sampling
 from lmcredit.model.forking import Fork
-from lmcredit.model.server_protocol import _align
+from lmcredit.model.server.protocol import _align
 
 KEY = "made-up-key-1234"
 PROMPTS = ["Hello", "é"]

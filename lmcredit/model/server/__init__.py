@@ -17,10 +17,10 @@ from lmcredit.estimators import checks
 from lmcredit.model.drawing import filters
 from lmcredit.model.forking import Continuations, Fork, Odds, Rule, require_forks_fit
 from lmcredit.model.request import Request, end_tokens
-from lmcredit.model.server_journal import Journal
-from lmcredit.model.server_probe import choose_model, probe
-from lmcredit.model.server_protocol import Connection
-from lmcredit.model.server_sampling import Sampler, settings_of
+from lmcredit.model.server.journal import Journal
+from lmcredit.model.server.probe import choose_model, probe
+from lmcredit.model.server.protocol import Connection
+from lmcredit.model.server.sampling import Sampler, settings_of
 
 
 class Job(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from tqdm.auto import trange
 
-from lmcredit.credit.critic_inputs import Row, batches, stacked
+from lmcredit.credit.critic.inputs import Row, batches, stacked
 from lmcredit.estimators.returns import lambda_returns, mc_returns
 
 _BATCH, _EPOCH_STEPS = 32, 30

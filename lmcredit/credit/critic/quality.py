@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lmcredit.credit.critic_inputs import Reader, Row, batches, prefixes, stacked
+from lmcredit.credit.critic.inputs import Reader, Row, batches, prefixes, stacked
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators.returns import mc_returns
 from lmcredit.model.rivals import Rivals, draw_rivals

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from lmcredit.credit.critic_inputs import PrefixScores, Reader, Row, batches, labelled, prefixes
-from lmcredit.credit.critic_network import MEMBERS, Ensemble, normalise
-from lmcredit.credit.critic_own import Own, adopt
-from lmcredit.credit.critic_quality import (
+from lmcredit.credit.critic.inputs import PrefixScores, Reader, Row, batches, labelled, prefixes
+from lmcredit.credit.critic.network import MEMBERS, Ensemble, normalise
+from lmcredit.credit.critic.own import Own, adopt
+from lmcredit.credit.critic.quality import (
     AUDITED_ROWS,
     Members,
     Quality,
@@ -29,7 +29,7 @@ from lmcredit.credit.critic_quality import (
     steps,
     surprise,
 )
-from lmcredit.credit.critic_training import Trainer, seeded
+from lmcredit.credit.critic.training import Trainer, seeded
 from lmcredit.episodes.files import staged
 from lmcredit.episodes.outcomes import TRUNCATION_CHOICES, TokenRewards, token_rewards
 from lmcredit.episodes.record import Episodes

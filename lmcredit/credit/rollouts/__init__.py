@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmcredit.credit.rollout_critic import (
+from lmcredit.credit.rollouts.critic import (
     CriticSettings,
     critic_for,
     fit_and_save,
     require_free_folder,
 )
-from lmcredit.credit.rollout_estimates import Crediting, Estimator
-from lmcredit.credit.rollout_output import page_of, write_credit
-from lmcredit.credit.rollout_source import open_source
+from lmcredit.credit.rollouts.estimates import Crediting, Estimator
+from lmcredit.credit.rollouts.output import page_of, write_credit
+from lmcredit.credit.rollouts.source import open_source
 from lmcredit.episodes.files import require_distinct, staged
 from lmcredit.estimators import checks
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification, AutoTokenizer, PreTrainedModel
 
-from lmcredit.credit.critic_inputs import Reader, prefixes
-from lmcredit.credit.critic_quality import Members
+from lmcredit.credit.critic.inputs import Reader, prefixes
+from lmcredit.credit.critic.quality import Members
 from lmcredit.episodes.prompts import context_length
 from lmcredit.episodes.record import Episodes
 from lmcredit.model.actor_critic import ActorCritic

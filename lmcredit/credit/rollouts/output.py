@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lmcredit.credit.page import Page, credit_page
-from lmcredit.credit.rollout_estimates import Credited, Crediting
+from lmcredit.credit.rollouts.estimates import Credited, Crediting
 from lmcredit.episodes.files import spooled
 from lmcredit.episodes.logs import progress
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from lmcredit.model.server_protocol import Connection, Draw, Reply
+from lmcredit.model.server.protocol import Connection, Draw, Reply
 
 # Nothing follows these words for certain, so a filter has a long tail to cut.
 PROMPT = "Some random words: pebble seven orchard quietly blue"

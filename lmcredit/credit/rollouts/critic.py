@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from lmcredit.credit.critic import Critic, fit_critic
-from lmcredit.credit.critic_network import MEMBERS
-from lmcredit.credit.critic_quality import AUDITED_ROWS
+from lmcredit.credit.critic.network import MEMBERS
+from lmcredit.credit.critic.quality import AUDITED_ROWS
 from lmcredit.credit.fitting import fit_value_head
-from lmcredit.credit.rollout_source import Source
+from lmcredit.credit.rollouts.source import Source
 from lmcredit.episodes.files import staged
 from lmcredit.episodes.logs import Limits
 from lmcredit.episodes.outcomes import TokenRewards

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lmcredit.credit.rollout_critic import FileCritic
-from lmcredit.credit.rollout_source import Source
+from lmcredit.credit.rollouts.critic import FileCritic
+from lmcredit.credit.rollouts.source import Source
 from lmcredit.episodes.outcomes import TokenRewards
 from lmcredit.episodes.record import Episodes
 from lmcredit.episodes.rows import Rollout

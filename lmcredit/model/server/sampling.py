@@ -10,8 +10,8 @@ import torch
 from lmcredit.episodes.record import Sampling
 from lmcredit.model.drawing import filters, odds
 from lmcredit.model.forking import Fork, Rule
-from lmcredit.model.server_probe import FORCE, Findings
-from lmcredit.model.server_protocol import Connection, Reply
+from lmcredit.model.server.probe import FORCE, Findings
+from lmcredit.model.server.protocol import Connection, Reply
 
 REDRAWS = 1000  # of a fork's first token under top-p, before the next best is taken
 UNSEEN = 1e-3  # the share of a distribution that may be left unlisted

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, layer_norm, pad, silu
 
-from lmcredit.credit.critic_inputs import Row
-from lmcredit.credit.critic_quality import surprise
-from lmcredit.credit.critic_training import Network, mean_and_spread
+from lmcredit.credit.critic.inputs import Row
+from lmcredit.credit.critic.quality import surprise
+from lmcredit.credit.critic.training import Network, mean_and_spread
 
 MEMBERS = 5
 _PROJECTED, _HIDDEN, _SUMMARY, _QUANTILES = 16, 32, 19, 65
