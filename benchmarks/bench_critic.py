@@ -2,7 +2,7 @@
 
 python -m benchmarks.bench_critic                      # four fits on a model small enough to sum
 python -m benchmarks.bench_critic --seeds 5            # twenty
-python -m benchmarks.bench_critic --sentiment 256      # distilgpt2; needs benchmarks.truth
+python -m benchmarks.bench_critic --sentiment 256      # distilgpt2; the truth takes minutes
 python -m benchmarks.bench_critic --sums 2000          # a verifier
 """
 
@@ -69,13 +69,18 @@ def signed(classifier: Callable[..., Any]) -> Callable[[list[str]], list[float]]
 
 
 def judged(
-    model: lc.ActorCritic, critic: lc.Critic, known: truth.Truth, reward: Any, limit: int
+    model: lc.ActorCritic,
+    critic: lc.Critic,
+    known: truth.Truth,
+    reward: Any,
+    limit: int,
+    budget: int = 0,
 ) -> list[str]:
     """The R² of the critic's plain TD errors, of its own credit, and of `explain` with it."""
     episodes = critic.evaluate(known.episodes)
     paid = lc.token_rewards(episodes, reward, on_truncation="end")
     assert episodes.values is not None
-    settings = {"max_new_tokens": limit, "on_truncation": "end", "budget": 0, "critic": critic}
+    settings = {"max_new_tokens": limit, "on_truncation": "end", "budget": budget, "critic": critic}
     estimates = [
         lc.gae(paid.rewards, episodes.values, paid.mask, 0.0, truncated=False).advantages,
         critic.predict(episodes).advantages,
@@ -84,11 +89,12 @@ def judged(
     return ["{:.2f} ± {:.2f}".format(*known.r2(estimate)) for estimate in estimates]
 
 
-def sentiment(count: int) -> Iterator[list[Any]]:
+def sentiment(count: int, others: bool) -> Iterator[list[Any]]:
     task = truth.TASKS["sentiment"]
     model, classifier = lc.ActorCritic.from_pretrained(task.model, value_head=None), task.reward()
     episodes = model.sample(task.prompts, 16, count // len(task.prompts), seed=1100)
-    for name, reward in ("SST-2", classifier), ("praise", praise), ("logit", signed(classifier)):
+    rewards = [("SST-2", classifier), ("praise", praise), ("logit", signed(classifier))]
+    for name, reward in rewards if others else rewards[:1]:
         critic = lc.fit_critic(model, episodes, reward, on_truncation="end", seed=0)
         for prompts, saved in ("same", "sentiment"), ("unseen", "sentiment tuning"):
             known = truth.load(saved, model, None if reward is classifier else reward)
@@ -97,6 +103,9 @@ def sentiment(count: int) -> Iterator[list[Any]]:
                 *judged(model, critic, known, reward, 16),
                 critic.quality,
             ]
+        if not others:
+            forked = judged(model, critic, truth.load("sentiment", model), reward, 16, 1100)
+            yield [f"{name}, same prompts, 1,100 tokens of forks", *forked, critic.quality]
 
 
 def verifier(count: int) -> Iterator[list[Any]]:
@@ -118,13 +127,16 @@ if __name__ == "__main__":
     )
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--sentiment", type=int, metavar="EPISODES")
+    parser.add_argument("--other-rewards", action="store_true", help="in place of the forks")
     parser.add_argument("--sums", type=int, metavar="EPISODES")
     options = parser.parse_args()
     if options.sentiment or options.sums:
         print_table(
             "Advantage R²",
-            ["", "TD errors", "predict", "explain, no budget", "The critic says"],
-            sentiment(options.sentiment) if options.sentiment else verifier(options.sums),
+            ["", "TD errors", "predict", "explain", "The critic says"],
+            sentiment(options.sentiment, options.other_rewards)
+            if options.sentiment
+            else verifier(options.sums),
         )
     else:
         print_table(
