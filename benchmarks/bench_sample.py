@@ -172,7 +172,9 @@ def llama() -> None:
         print("\nllama-batched-bench is not installed; `make llama` installs it")
         return
     model, threads = smollm2_shape(device="cpu"), torch.get_num_threads()
-    sample(model, random_ids(4, 8), 1, 2)  # warm-up
+    halved = smollm2_shape(torch.bfloat16, "cpu")
+    for each in model, halved:
+        sample(each, random_ids(64, 8), 1, 2)  # warm-up
 
     def row(count: int, path: Path) -> list[str]:
         options = f"-c 4096 -npp 8 -ntg {LIMIT} -npl {count} -t {threads} --output-format jsonl"
@@ -181,15 +183,16 @@ def llama() -> None:
         report = re.search(r'{"n_kv_max.*}', output.stdout + output.stderr)
         assert report, output.stderr
         theirs = count * LIMIT / json.loads(report[0])["t"]
-        tokens, seconds = timed(sample, model, random_ids(count, 8), 1, LIMIT)
-        ours = tokens / seconds
-        return [str(count), f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}×"]
+        runs = (timed(sample, each, random_ids(count, 8), 1, LIMIT) for each in (model, halved))
+        ours, half = (tokens / seconds for tokens, seconds in runs)
+        leads = f"{ours / theirs:.1f}×", f"{half / ours:.1f}×"
+        return [str(count), f"{ours:.0f}", f"{theirs:.0f}", leads[0], f"{half:.0f}", leads[1]]
 
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model.lm, AutoTokenizer.from_pretrained(SMOLLM2), path := Path(folder, "m.gguf"))
         title = f"SmolLM2's shape in float32 on {threads} threads, tokens a second"
         rows = (row(count, path) for count in (1, 4, 16, 64))
-        print_table(title, ["Rows", "sample", "llama.cpp", "Lead"], rows)
+        print_table(title, ["Rows", "sample", "llama.cpp", "Lead", "bfloat16", "Gain"], rows)
 
 
 def lengths() -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
@@ -17,7 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from lmcredit.model.private import onednn_linear
 
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
-_FEWEST_ROWS = 4  # at 1 and 2 rows the BLAS took 0.8 and 0.6 of oneDNN's time on SmolLM2
+# At 1 and 2 rows of SmolLM2, the BLAS took 0.8 and 0.6 of oneDNN's time on a Xeon, and 1.2 and 1.7
+# on an AMD Zen.
+_FEWEST_ROWS = 1 if get_host_cpu_name().startswith("znver") else 4
 
 
 def _suits(weight: Tensor) -> bool:
