@@ -142,5 +142,5 @@ if __name__ == "__main__":
         print_table(
             "Stated and true advantage R², from 2,000 episodes",
             ["Seed", "Reward", "Stated", "True", "Trusted"],
-            audits(range(1, options.seeds + 1)),
+            audits(range(6, 6 + options.seeds)),
         )

@@ -35,7 +35,7 @@ class Quality(NamedTuple):
     advantage_r2: float  # of its token credit: 1 is exact, and 0 is as good as saying 0
     advantage_r2_error: float  # one standard error
     trusted: bool  # whether that credit is clearly better than saying 0
-    scale: float  # c: the credit is c·(1 − p)·δ
+    scale: float  # c: the credit is c·(1 − p)·δ; 0 unless it is trusted
 
     def __str__(self) -> str:
         return (
@@ -168,4 +168,6 @@ def _verdict(explained: float, agreement: Tensor, size: Tensor, variance: Tensor
     r2 = float(gained.sum()) / total
     error = float((gained - r2 * variance).std()) * count**0.5 / total
     clear = bool(agreement.mean() > _STANDARD_ERRORS * agreement.std() / count**0.5)
-    return Quality(explained, min(r2, 1.0), error, clear and count >= _FEWEST_ROWS, scale)
+    trusted = clear and count >= _FEWEST_ROWS
+    # A scale that chance could explain gives credit far worse than none, if the reward is noisy.
+    return Quality(explained, min(r2, 1.0), error, trusted, scale if trusted else 0.0)
