@@ -1,7 +1,7 @@
 """Kernels behind one `Backend` protocol. They are given coefficients, and know no estimator.
 
-The device chooses: `numba` on the CPU, `triton` on CUDA where it can run, and `torch` elsewhere.
-`LMCREDIT_BACKEND` overrides that.
+The device chooses: `numba` on the CPU, and `torch` elsewhere. `LMCREDIT_BACKEND` overrides that,
+and is the only way to `triton`, which has not run on hardware.
 """
 
 import functools
@@ -20,7 +20,7 @@ def backend_for(tensor: Tensor) -> Backend:
         return _TRACED
     name = os.environ.get("LMCREDIT_BACKEND")
     if not name:
-        return _NUMBA if tensor.is_cpu else _default(tensor.device)
+        return _NUMBA if tensor.is_cpu else _named("torch")
     if name == "numba" and not tensor.is_cpu:
         raise ValueError(f"LMCREDIT_BACKEND=numba needs CPU tensors; these are on {tensor.device}")
     return _named(name)
@@ -35,22 +35,6 @@ def _named(name: str) -> Backend:
     if name not in ("numba", "torch"):
         raise ValueError(f"LMCREDIT_BACKEND is {name!r}; it must be numba, torch or triton")
     return _NUMBA if name == "numba" else TorchBackend()
-
-
-@functools.cache
-def _default(device: torch.device) -> Backend:
-    return _named("triton" if device.type == "cuda" and _triton_runs_on(device) else "torch")
-
-
-def _triton_runs_on(device: torch.device) -> bool:
-    try:
-        import triton
-
-        with torch.cuda.device(device):
-            target = triton.runtime.driver.active.get_current_target()
-    except Exception:  # not installed, or without the C compiler and headers that it builds with
-        return False
-    return target.backend == "cuda" and target.arch >= 80
 
 
 class _TracedBackend(TorchBackend):

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import lmcredit as lc
-from lmcredit import backends
 from lmcredit.backends import numba_backend
 from lmcredit.estimators.action_values import RULES
 
@@ -181,11 +180,6 @@ def test_the_gpu_gives_what_the_cpu_gives(compiler):
     run = torch.compile(everything, fullgraph=True, backend=compiler) if compiler else everything
     results = run(*(x.cuda() for x in arguments), 0.9)
     torch.testing.assert_close(results, everything(*arguments, 0.9), check_device=False)
-
-
-def test_cuda_without_triton_uses_torch(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    assert type(backends._default.__wrapped__(torch.device("cuda"))) is backends.TorchBackend
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
