@@ -56,3 +56,8 @@ def test_tool_use_is_learned(tmp_path):
 def test_the_gain_settles_on_the_mean_reward(tmp_path):
     gain, mean, critic = numbers(tmp_path, "stream", r"gain (\S+), mean reward (\S+), critic (\S+)")
     assert gain == pytest.approx(mean, rel=0.3) and critic > 0
+
+
+def test_a_critics_credit_raises_the_objective(tmp_path):
+    first, last = numbers(tmp_path, "critic", r"J ([\d.]+) at first, ([\d.]+)")
+    assert last > max(first, 0.7)
