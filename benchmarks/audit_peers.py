@@ -59,7 +59,8 @@ def verl() -> Iterator[Audit]:
     yield Audit(gae.__name__, kit.check_gae, gae, trainer)
     returns = algos.compute_reinforce_plus_plus_outcome_advantage
     configured = partial(returns, config=SimpleNamespace(gamma=1.0))
-    yield Audit(returns.__name__, kit.check_returns, configured, adapter="a config")
+    limits = (*trainer, "two-actions")
+    yield Audit(returns.__name__, kit.check_returns, configured, limits, "a config")
     for fn in (algos.compute_grpo_outcome_advantage, algos.compute_rloo_outcome_advantage):
         yield Audit(fn.__name__, kit.check_group_advantages, fn)
     yield Audit("masked_whiten", kit.check_whitening, torch_functional.masked_whiten)

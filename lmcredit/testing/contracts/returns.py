@@ -128,6 +128,11 @@ def _attached(call: Call, case: Case) -> common.Seen:
     return ("no gradient", f"{names[-1]} requires grad") if names else None
 
 
+def _rounds(call: Call, case: Case) -> common.Seen:
+    seen = common.agrees_with(lambda case: times(case, 1.0), "")(call, case)
+    return seen and (f"{seen[1]}, as for floats", seen[0].strip())
+
+
 def _drops_rewards(call: Call, case: Case) -> common.Seen:
     """A refusal is right, and so is passing the reward on. Silence deserves a mention."""
     mask, paid, unpaid = case["mask"], call(case).outputs, call(fill(case, 0, "rewards")).outputs
@@ -365,7 +370,7 @@ _PROBES = [
               "Integer rewards give wrong results, as in a `zeros_like(rewards)`.",
               "Environments and 0/1 verifiers pay integers, and every sum is then rounded down.",
               fragile=True)],
-          inspect=common.agrees_with(lambda case: times(case, 1.0), "for floats too")),
+          inspect=_rounds),
     Probe("masked rewards", lambda make: [make("1110", rewards=np.array([[0.2, 0.7, 0.4, 1]]))], [
         Fault("masked-rewards-dropped",
               "A reward on a masked position is dropped without an error.",
