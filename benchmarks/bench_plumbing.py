@@ -38,7 +38,7 @@ def gae_call(*shape: int) -> tuple[Callable[[], object], list[Tensor]]:
 
 def rows() -> Iterator[list[str]]:
     (small, few), (large, many) = gae_call(8, 64), gae_call(250, 2000)
-    huge = gae_call(500, 8000)[0]
+    huge = gae_call(1000, 10_000)[0]
     arrays = [*map(np.from_dlpack, many), np.zeros((2, 250, 2000), np.float32)]
     scores, groups = torch.randn(65_536), torch.randint(2**62, (8192,)).repeat(8)
 
@@ -51,7 +51,7 @@ def rows() -> Iterator[list[str]]:
             large,
             lambda: plain_loop(*arrays),
         ),
-        ("reused memory", "`gae`, 500×8000", "`torch.empty`"): (huge, fresh_memory),
+        ("reused memory", "`gae`, 1000×10,000", "`torch.empty`"): (huge, fresh_memory),
         ("tensors by address", "`gae`, 8×64", "DLPack for its inputs"): (
             small,
             lambda: ([*map(np.from_dlpack, few)], small()),
