@@ -4,6 +4,7 @@ torch sends matrix products to a BLAS that can be slower than the oneDNN it also
 own code still runs; only its linear layers and spelt-out GELU are redirected.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
 # At 1 and 2 rows of SmolLM2, the BLAS took 0.8 and 0.6 of oneDNN's time on a Xeon, and 1.2 and 1.7
 # on an AMD Zen.
 _FEWEST_ROWS = 1 if get_host_cpu_name().startswith("znver") else 4
+# Without AVX-512, oneDNN took 1.1 to 1.5 of the BLAS's time from 64 rows on.
+_MOST_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
 
 
 def _suits(weight: Tensor) -> bool:
@@ -30,7 +33,7 @@ def _suits(weight: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias in their own dtype, without gradients, on any device."""
-    if _suits(weight) and x.numel() and (onednn := onednn_linear()):
+    if _suits(weight) and 0 < x.numel() <= _MOST_ROWS * x.shape[-1] and (onednn := onednn_linear()):
         return onednn(x, weight, bias)
     with torch.autocast(x.device.type, enabled=False):
         return functional.linear(x, weight, bias)
@@ -59,8 +62,8 @@ class _Linear(torch.autograd.Function):
 def _linear(module: Any, x: Tensor) -> Tensor:
     weight, bias = module.weight, module.bias  # read now: a hook may have just renewed them
     weight = weight.T if type(module) is Conv1D else weight
-    few = x.numel() < _FEWEST_ROWS * x.shape[-1]
-    if few or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    pays = _FEWEST_ROWS <= x.numel() // x.shape[-1] <= _MOST_ROWS
+    if not pays or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
 
