@@ -46,6 +46,7 @@ class Branch:
     turn: Fork  # what is left of the turn that it is writing
     game: Game | None
     tokens: list[int] = field(default_factory=list)  # all that was sampled for it
+    need: int = 1  # the tokens that it is expected to take
     truncated: bool | None = None  # None until it ends
 
 
@@ -203,20 +204,23 @@ class Forker:
     ) -> None:
         """Play branches to their ends, all together, taking each token from its row's budget.
 
-        A row's branches get equal shares of it. One that needs more goes on with what the others
-        left over, and stays unfinished if there is nothing.
+        A row's branches share it by their `need`. One that takes more goes on with what the others
+        left over, which runs its text again, and stays unfinished if there is nothing.
         """
         live = list(branches)
         while True:
             live = [branch for branch in live if branch.truncated is None]
-            sharers = Counter(branch.row for branch in live)
-            shares = {
-                row: math.inf if budgets is None else budgets[row] // n
-                for row, n in sharers.items()
-            }
-            if not (live := [branch for branch in live if shares[branch.row]]):
+            needs = Counter[int]()
+            for branch in live:
+                needs[branch.row] += branch.need
+            shares = (
+                b.turn.limit if budgets is None else budgets[b.row] * b.need // needs[b.row]
+                for b in live
+            )
+            funded = [(branch, share) for branch, share in zip(live, shares, strict=True) if share]
+            if not (live := [branch for branch, _ in funded]):
                 return
-            forks = [b.turn._replace(limit=int(min(b.turn.limit, shares[b.row]))) for b in live]
+            forks = [b.turn._replace(limit=min(b.turn.limit, share)) for b, share in funded]
             temperature, sampling, _ = self.rule
             drawn = self.model.sample_forks(
                 forks,
@@ -234,6 +238,7 @@ class Forker:
     def _extend(self, branch: Branch, ids: list[int], cut: bool) -> None:
         turn, game = branch.turn, branch.game
         branch.tokens += ids
+        branch.need = 1
         branch.turn = Fork(
             turn.context, turn.written + ids, turn.limit - len(ids), None, turn.family
         )

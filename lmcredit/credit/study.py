@@ -100,9 +100,10 @@ class Study:
         costs = np.minimum(margin * evidence.costs(most), most)
         offset = float(torch.rand((), generator=forker.generator, device="cpu"))
         counts = evidence.plan(evidence.estimate(self._scale), costs, tokens, offset)
-        steps = np.flatnonzero(counts).tolist()
         return [
-            b for step in steps for b in forker.branches(row, step, int(counts[step]), differ=True)
+            dataclasses.replace(branch, need=math.ceil(costs[step]))
+            for step in np.flatnonzero(counts).tolist()
+            for branch in forker.branches(row, step, int(counts[step]), differ=True)
         ]
 
     def _record(self, branches: list[Branch]) -> Iterable[tuple[Branch, float]]:

@@ -309,3 +309,16 @@ def test_a_round_whose_texts_are_all_known_calls_no_reward(model):
     options = END | {"max_new_tokens": 1, "budget": 2000}
     credit = lc.explain(model, episodes, lambda texts: calls.append(1) or points(texts), **options)
     assert len(calls) <= 4 and credit.sampled_tokens > 1500
+
+
+def test_forks_that_fit_the_budget_are_not_stopped_and_run_again(monkeypatch):
+    model = letter_model(3, 0.5, ends=False)
+    episodes, draw, cut_short = model.sample([[1]], 30, 1, seed=0), model.sample_forks, []
+
+    def watched(forks, *given, **options):
+        cut_short.extend(fork for fork in forks if len(fork.written) + fork.limit < 30)
+        return draw(forks, *given, **options)
+
+    monkeypatch.setattr(model, "sample_forks", watched)
+    credit = lc.explain(model, episodes, points, budget=1000, **END | {"max_new_tokens": 30})
+    assert credit.sampled_tokens > 900 and len(cut_short) < 5
