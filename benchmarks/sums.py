@@ -69,12 +69,14 @@ def lessons(count: int) -> Tensor:
 
 
 def load(device: str = "cpu", path: Path = FOLDER / "sums.safetensors") -> lc.ActorCritic:
-    """The model after its lessons, which take a minute or two the first time."""
+    """The model after its lessons, which take a few minutes the first time."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model = word_model(WORDS, 64, 3 * TERMS + 1, initializer_range=0.1)
         if not path.exists():
-            _teach(model.lm.to(device), 1500)
+            _teach(model.lm.to(device), 4000)
+            if _success(model) < 0.3:  # the sums are learnt suddenly, and not always in time
+                raise RuntimeError("the model has not learnt to add; teach it for more steps")
             path.parent.mkdir(parents=True, exist_ok=True)
             save_model(model.lm, str(path))
     load_model(model.lm, path)
@@ -92,6 +94,11 @@ def true_advantages(model: lc.ActorCritic, count: int, samples: int = 32) -> Tru
         outcomes.insert(0, tails.token_ids[:, -1].view(count, samples) == answers)
     variances, values = torch.var_mean(torch.stack(outcomes, 1).float(), 2)
     return Truth(episodes, values.diff(), (variances[:, 1:] + variances[:, :-1]) / samples)
+
+
+def _success(model: lc.ActorCritic) -> float:
+    episodes = model.sample(prompts(200), TOKENS, 1, progress=False)
+    return sum(correct(episodes.prompts, episodes.texts)) / len(episodes)
 
 
 def _teach(lm: GPT2LMHeadModel, steps: int) -> None:

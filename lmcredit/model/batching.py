@@ -56,6 +56,27 @@ def trunks(prefixes: Iterable[Ids]) -> dict[Ids, list[Ids]]:
     return covered
 
 
+def shared_starts(sequences: Iterable[Ids], device: torch.device) -> dict[Ids, list[Ids]]:
+    """Sequences, of which none extends another, by a start that is worth a pass of its own.
+
+    Those that have none are under the empty start.
+    """
+    runs: list[tuple[Ids, list[Ids]]] = []
+    for ids in sorted(sequences):
+        start, members = runs[-1] if runs else ((), [])
+        size = next((at for at, token in enumerate(start) if token != ids[at]), len(start))
+        if size * len(members) > len(start) * (len(members) - 1):  # more tokens are then saved
+            members.append(ids)
+            runs[-1] = start[:size], members
+        else:
+            runs.append((ids, [ids]))
+    found: dict[Ids, list[Ids]] = {}
+    for start, members in runs:
+        pays = len(start) * (len(members) - 1) > 2 * pass_cost(device)
+        found.setdefault(start if pays else (), []).extend(members)
+    return found
+
+
 def unpack(flat: Tensor, where: Tensor) -> Tensor:
     """Zeros `[B, T, ...]`, with the entries of `flat` `[N, ...]` at the N places `where`."""
     flat = flat.to(where.device)

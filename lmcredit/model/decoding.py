@@ -6,10 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import DynamicCache
 
 from lmcredit.model import Ids, LanguageModel, cache
 from lmcredit.model.attachments import around_head, input_device
-from lmcredit.model.batching import right_padded, similar_lengths, trunks
+from lmcredit.model.batching import right_padded, shared_starts, similar_lengths, trunks
 from lmcredit.model.cache import RollingCache, Room, Stem
 from lmcredit.model.forward import head_states, plain_inputs
 
@@ -71,18 +72,26 @@ class CachedDecoder(Decoder):
         self._keyword, self._rows = cache.keyword(lm), RollingCache(lm.config)
 
     def stems(self, sequences: Collection[Ids]) -> dict[Ids, Stem]:
-        """Only those that no other extends are run."""
+        """Only those that no other extends are run, and a long start that they share runs once."""
         covered = trunks(filter(None, sequences))
-        longest = list(covered)
         stems: dict[Ids, Stem] = {(): Stem(())}
-        for rows in similar_lengths([len(ids) for ids in longest], self.device):
-            ids = right_padded([longest[row] for row in rows], self.device)
-            filled = cache.new_cache(self.lm.config)
-            with around_head(self.lm, lambda features: features[:1, :1]):
-                self.lm(**cache.inputs(self._keyword, ids, torch.ones_like(ids), filled))
-            for place, row in enumerate(rows):
-                stems |= {own: Stem(own, filled, place) for own in covered[longest[row]]}
+        for start, longest in shared_starts(covered, self.device).items():
+            opening = self._filled(cache.new_cache(self.lm.config), [start], 0) if start else None
+            for rows in similar_lengths([len(ids) for ids in longest], self.device):
+                before = cache.new_cache(self.lm.config)
+                if opening is not None:
+                    before = cache.branch(opening, torch.zeros(len(rows), dtype=torch.int64))
+                filled = self._filled(before, [longest[row] for row in rows], len(start))
+                for place, row in enumerate(rows):
+                    stems |= {own: Stem(own, filled, place) for own in covered[longest[row]]}
         return stems
+
+    def _filled(self, held: DynamicCache, sequences: Sequence[Ids], known: int) -> DynamicCache:
+        """A cache that holds the first `known` tokens of each sequence, after it gets the rest."""
+        ids = right_padded(sequences, self.device)
+        with around_head(self.lm, lambda features: features[:1, :1]):
+            self.lm(**cache.inputs(self._keyword, ids[:, known:], torch.ones_like(ids), held))
+        return held
 
     def advance(
         self, parents: Sequence[int | Stem], tokens: Sequence[int], room: Room = _UNKNOWN

@@ -84,6 +84,20 @@ def tokens_fed(model, episodes):
 
 
 @pytest.mark.parametrize("family", CACHED)
+def test_a_start_that_prompts_share_is_run_once(build, family):
+    model, sizes = loud(build(family, **CACHED[family])), []
+    endings = ["tea?", "some coffee?", "toast?", "two eggs?"]
+    prompts = [name + " long prompt" * 10 + end for name in "AB" for end in endings] + ["C"]
+    model.sample("C", 1, 1)  # the trial of its cache
+    with model.lm.get_input_embeddings().register_forward_pre_hook(
+        lambda _, given: sizes.append(given[0].numel())
+    ):
+        episodes = model.sample(prompts, 3, 1, seed=0)
+    assert sum(sizes) < 400  # the prompts hold 1,031
+    assert_parity(model, episodes)
+
+
+@pytest.mark.parametrize("family", CACHED)
 def test_a_groups_prompt_is_scored_once(build, family):
     model = loud(build(family, **CACHED[family]))
     prompts = ["A" + " long prompt" * 25, "B" + " long prompt" * 24, "C"]
