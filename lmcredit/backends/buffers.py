@@ -1,7 +1,7 @@
 """Memory for the CPU kernels' results.
 
 The C allocator hands large blocks back to the system at once, and fresh pages cost more than the
-scan: with `torch.empty`, `gae` on 4 million tokens takes about 5 times as long (`make bench
+scan: with `torch.empty`, `gae` on 10 million tokens takes about 5 times as long (`make bench
 ONLY=plumbing`). So the memory of the last few results is reused after they die.
 """
 

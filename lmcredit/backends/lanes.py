@@ -1,6 +1,6 @@
 """Sixteen float64 numbers as one Numba value, so that a kernel takes sixteen tokens at a time.
 
-The compiler cannot vectorise a recurrence by itself, and a plain loop takes about 4 times as long
+The compiler cannot vectorise a recurrence by itself, and a plain loop takes 3 to 4 times as long
 (`make bench ONLY=plumbing`). `Lanes` has ordinary arithmetic, so the rules in `tabular` run on it
 unchanged; comparing gives `Flags`. LLVM maps both to whatever vector registers the machine has.
 Everything here is called from compiled code only.

@@ -67,7 +67,7 @@ def rescale(
 def _number_groups(groups: Array) -> tuple[Array, int]:
     """Number the groups from 0 through a hash table.
 
-    With `torch.unique`, `grpo` takes about 5 times as long (`make bench ONLY=plumbing`).
+    With `torch.unique`, `grpo` takes about 4 times as long (`make bench ONLY=plumbing`).
     """
     numbers, found = np.empty(len(groups), np.uint32), 0
     if len(groups) == 0:
