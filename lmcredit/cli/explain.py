@@ -107,7 +107,7 @@ def show(credit: Any, path: Path, note: str = "") -> None:
     credit[:fitting].page(note=note).save(path)
     Console().print(credit[:_SHOWN].page(note=note))
     tokens = int(credit.sampled_tokens.sum())
-    print(f"\n{len(credit):,} episodes took {tokens:,} forked tokens. {path} shows {fitting:,}.")
+    print(f"\nForks took {tokens:,} tokens. {path} shows {fitting:,} of {len(credit):,} episodes.")
 
 
 def _reward(arguments: argparse.Namespace) -> Any:
