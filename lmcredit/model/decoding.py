@@ -78,8 +78,9 @@ class CachedDecoder(Decoder):
         for start, longest in shared_starts(covered, self.device).items():
             opening = self._filled(cache.new_cache(self.lm.config), [start], 0) if start else None
             for rows in similar_lengths([len(ids) for ids in longest], self.device):
-                before = cache.new_cache(self.lm.config)
-                if opening is not None:
+                if opening is None:
+                    before = cache.new_cache(self.lm.config)
+                else:
                     before = cache.branch(opening, torch.zeros(len(rows), dtype=torch.int64))
                 filled = self._filled(before, [longest[row] for row in rows], len(start))
                 for place, row in enumerate(rows):

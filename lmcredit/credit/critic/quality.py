@@ -20,6 +20,7 @@ from lmcredit.credit.critic.inputs import Reader, Row, batches, prefixes, stacke
 from lmcredit.episodes.record import Episodes
 from lmcredit.estimators.returns import mc_returns
 from lmcredit.model.rivals import Rivals, draw_rivals
+from tabular.rules import td_error
 
 AUDITED_ROWS = 384
 _RIVALS = 32  # a row, on average, at most
@@ -65,7 +66,7 @@ def _by_fold(members: Members, batch: Row) -> Tensor:
 def steps(values: Tensor, gamma: float) -> Tensor:
     """δ `[B, T]` from values `[B, T + 1]`. No reward enters, so no error of the critic's can land
     on the last token and pass for credit."""
-    return gamma * values[:, 1:] - values[:, :-1]
+    return td_error(0.0, gamma, values[:, 1:], values[:, :-1])
 
 
 def surprise(logprobs: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ def audit(
     for rivals in draw_rivals(reader.model, episodes, wanted, reader.layers):
         at = rivals.rows, rivals.positions
         after = _values_after(members, reader, episodes, rows, rivals)
-        rival[at] = surprise(rivals.logprobs).to(after) * (gamma * after - before[at])
+        rival[at] = surprise(rivals.logprobs).to(after) * td_error(0.0, gamma, after, before[at])
 
     discount = gamma ** (2.0 * (mask.cumsum(1) - 1).clamp(min=0))
     contrast = (credit - rival.where(wanted, 0) / share).double()
