@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numba
@@ -26,16 +26,18 @@ class Struct:
     """A plain class whose numbers, arrays and methods learning kernels can use too."""
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *used: ModuleType, **options: Any) -> Callable[..., Any]:
     """Compile with Numba, free of the GIL and cached on disk.
 
     Kernels are serial on purpose: Numba's own pool overwrites torch's thread count and does not
     survive a fork, so callers that want more cores bring their own threads.
 
     Numba notices edits only to the file that holds a kernel, so the cache's name also carries a
-    digest of the files beside it and of the rules, or of this whole package for a kernel in it.
+    digest of the files beside it and of the rules, or of this whole package for a kernel in it,
+    and likewise of any other modules that it has `used`.
     """
-    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent)}"
+    for file in function.__code__.co_filename, *(module.__file__ for module in used):
+        function.__qualname__ += f"_{_source_digest(Path(str(file)).parent)}"
     try:
         return numba.njit(nogil=True, cache=True, **options)(function)
     except RuntimeError:  # a read-only installation has nowhere to cache

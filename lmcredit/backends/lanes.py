@@ -13,6 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 from numba.extending import models, overload, register_jitable, register_model
 
 WIDTH = 16
@@ -75,6 +76,7 @@ _FUSE = ["contract"]  # a·b + c may be one instruction; NaN and inf keep their 
 _define(operator.add, Lanes, lambda builder, x, y: builder.fadd(x, y, flags=_FUSE))
 _define(operator.sub, Lanes, lambda builder, x, y: builder.fsub(x, y, flags=_FUSE))
 _define(operator.mul, Lanes, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
+_define(operator.truediv, Lanes, lambda builder, x, y: builder.fdiv(x, y))
 _define(operator.gt, Flags, lambda builder, x, y: builder.fcmp_ordered(">", x, y))
 _define(operator.lt, Flags, lambda builder, x, y: builder.fcmp_ordered("<", x, y))
 _define(operator.eq, Flags, lambda builder, x, y: builder.fcmp_ordered("==", x, y))
@@ -91,6 +93,15 @@ def repeat(_: Any, number: Any) -> Any:
 @intrinsic
 def where(_: Any, flags: Any, chosen: Any, other: Any) -> Any:
     return Lanes(flags, chosen, other), lanewise(lambda builder, *parts: builder.select(*parts))
+
+
+@intrinsic
+def square_root(_: Any, lanes: Any) -> Any:
+    def emit(builder: Any, lanes: Any) -> Any:
+        kind, name = ir.FunctionType(Lanes.llvm, [Lanes.llvm]), f"llvm.sqrt.v{WIDTH}f64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [lanes])
+
+    return Lanes(lanes), lanewise(emit)
 
 
 @intrinsic

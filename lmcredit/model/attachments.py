@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmcredit.model import LanguageModel, private
-from lmcredit.model.cpu_kernels import faster_forward
+from lmcredit.model.cpu.linear import faster_forward
 
 _locks: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_LIBRARIES = "torch", "transformers", "kernels", "peft"
 _guard = threading.Lock()
 _compiler = threading.RLock()  # its stance is the whole process's
 
@@ -93,6 +94,22 @@ def bare_head(lm: LanguageModel) -> nn.Linear | None:
     around = [lm.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
     touched = _has_users_forward(head) or any(map(private.has_hooks, [head, *around]))
     return None if touched else head
+
+
+def is_library_code(layer: nn.Module) -> bool:
+    """Whether its `forward` runs nothing of the user's, which might need to see every call."""
+    modules = list(layer.modules())
+    return (
+        all(map(_is_from_library, {type(module).forward for module in modules}))
+        and not any(map(_has_users_forward, modules))
+        and not any(map(private.has_users_hooks, modules[1:]))
+    )
+
+
+def _is_from_library(function: Any) -> bool:
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    inner = getattr(function, "__wrapped__", None)
+    return package in _LIBRARIES and (inner is None or _is_from_library(inner))
 
 
 def recomputes(lm: LanguageModel) -> bool:

@@ -87,6 +87,7 @@ class RollingCache:
         self.cache.layers = list(self.layers)
         self.lengths: list[int] = []
         self.shape, self.end = (0, 0), 0
+        self.size = 0, 0  # the rows and columns of the present step
 
     def seat(self, parents: Sequence[int | Stem], room: Room) -> Tensor:
         """Row i is to get one token after parents[i], a present row or a stem. Gives the mask."""
@@ -117,6 +118,7 @@ class RollingCache:
 
         for layer in self.layers:
             layer.window, layer.filled = (rows, slice(self.end - width, self.end + 1)), width
+        self.size = rows, width + 1
         self.lengths, self.end = [length + 1 for length in lengths], self.end + 1
         return torch.arange(width, -1, -1) <= torch.tensor(lengths)[:, None]
 
@@ -143,16 +145,33 @@ class _InPlaceLayer(DynamicLayer):
         self.buffers: list[Tensor] = []
         self.shape, self.window, self.filled = (0, 0), (0, slice(0)), 0
 
+    keys = property(lambda self: self._filled_part(0), lambda *_: None)
+    values = property(lambda self: self._filled_part(1), lambda *_: None)
+
+    def _filled_part(self, which: int) -> Tensor | None:
+        rows, start = self.window[0], self.window[1].start
+        return self.buffers[which][:rows, :, start : start + self.filled] if self.buffers else None
+
     def get_seq_length(self) -> int:
         return self.filled
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         rows, columns = self.window
         keys, values = self.buffers_for(key_states, value_states)
-        self.keys, self.values = keys[:rows, :, columns], values[:rows, :, columns]
-        self.keys[:, :, -1:], self.values[:, :, -1:] = key_states, value_states
-        self.filled += 1
-        return self.keys, self.values
+        keys, values = keys[:rows, :, columns], values[:rows, :, columns]
+        keys[:, :, -1:], values[:, :, -1:] = key_states, value_states
+        self.filled = columns.stop - columns.start
+        return keys, values
+
+    def places(self, like: Tensor) -> list[int]:
+        """For a kernel that does the update: the keys' and the values' address and row pitch."""
+        columns, found = self.window[1], []
+        for buffer in self.buffers_for(like, like):
+            row, _, column, _ = buffer.stride()
+            size = buffer.element_size()
+            found += buffer.data_ptr() + columns.start * column * size, row * size
+        self.filled = columns.stop - columns.start
+        return found
 
     def buffers_for(self, keys: Tensor, values: Tensor) -> list[Tensor]:
         if not self.buffers:
@@ -169,8 +188,8 @@ class _InPlaceLayer(DynamicLayer):
     ) -> None:
         """Copy (rows, columns) to their new place, in new buffers of `shape` if asked."""
         self.shape, sources = shape, self.buffers
-        if anew and sources:  # the views are renewed too, or they would keep the old buffers alive
-            self.keys, self.values = self.buffers = [self._allocate(like) for like in sources]
+        if anew:
+            self.buffers = [self._allocate(like) for like in sources]
         for source, target in zip(sources, self.buffers, strict=True):
             target[new[0], :, new[1]] = source[old[0], :, old[1]]
 

@@ -12,6 +12,7 @@ from lmcredit.model import Ids, LanguageModel, cache
 from lmcredit.model.attachments import around_head, input_device
 from lmcredit.model.batching import right_padded, shared_starts, similar_lengths, trunks
 from lmcredit.model.cache import RollingCache, Room, Stem
+from lmcredit.model.cpu.replay import Replay
 from lmcredit.model.forward import head_states, plain_inputs
 
 _UNKNOWN = Room()
@@ -70,6 +71,7 @@ class CachedDecoder(Decoder):
     def __init__(self, lm: LanguageModel, layers: Sequence[int] = ()) -> None:
         super().__init__(lm, layers)
         self._keyword, self._rows = cache.keyword(lm), RollingCache(lm.config)
+        self._replay = Replay(lm, self._rows)
 
     def stems(self, sequences: Collection[Ids]) -> dict[Ids, Stem]:
         """Only those that no other extends are run, and a long start that they share runs once."""
@@ -100,7 +102,8 @@ class CachedDecoder(Decoder):
         mask = self._rows.seat(parents, room).to(self.device)
         ids = torch.tensor(tokens, device=self.device)[:, None]
         inputs = cache.inputs(self._keyword, ids, mask, self._rows.cache)
-        self.logits, self.states = self._run((slice(None), -1), inputs)
+        with self._replay.stepping():
+            self.logits, self.states = self._run((slice(None), -1), inputs)
 
 
 def choose_decoder(lm: LanguageModel, vocabulary: int) -> type[Decoder]:

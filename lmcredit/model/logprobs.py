@@ -11,7 +11,7 @@ from lmcredit.backends.layout import result_dtype
 from lmcredit.episodes.record import Sampling
 from lmcredit.model import LanguageModel
 from lmcredit.model.attachments import around_head, bare_head, evaluating, input_device
-from lmcredit.model.cpu_kernels import product
+from lmcredit.model.cpu.linear import product
 from lmcredit.model.drawing import odds
 from lmcredit.model.forward import Reading, plain_inputs
 

@@ -35,6 +35,17 @@ def has_hooks(module: nn.Module) -> bool:
     return any(own) or any(everyones)
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    """On its forward pass. transformers' own hooks only record outputs."""
+    tables = [getattr(module, name, {0: None}) for name in _HOOKS[:2]]
+    tables += [getattr(nn.modules.module, f"_global{name}", {0: None}) for name in _HOOKS[:2]]
+    return any(not _is_recorder(hook) for table in tables for hook in table.values())
+
+
+def _is_recorder(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", True) is not None
 
@@ -64,7 +75,7 @@ def without_lasting_recorders(modules: Sequence[nn.Module]) -> Iterator[None]:
             (table, key)
             for table in tables
             for key, hook in list(table.items())
-            if key not in before and str(getattr(hook, "__module__", "")).startswith("transformers")
+            if key not in before and _is_recorder(hook)
         ]
         if added and any([vars(module).pop(_RECORDING, False) for module in unhooked]):  # noqa: C419
             for table, key in added:

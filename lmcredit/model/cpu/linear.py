@@ -1,42 +1,71 @@
-"""The same float32 arithmetic through faster CPU kernels.
+"""The same arithmetic through faster CPU kernels.
 
-torch sends matrix products to a BLAS that can be slower than the oneDNN it also ships. The model's
-own code still runs; only its linear layers and spelt-out GELU are redirected.
+torch sends matrix products to a BLAS that is slow with few rows, and with AVX-512 slower than the
+oneDNN it also ships. The model's own code still runs; only its linear layers and spelt-out GELU are
+redirected.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from llvmlite.binding import get_host_cpu_name
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from lmcredit.model.cpu.memory import FLOAT
+from lmcredit.model.cpu.program import (
+    DTYPES,
+    KEYS,
+    RESULT,
+    SCRATCH,
+    Code,
+    Instruction,
+    Operand,
+    Program,
+    available,
+    matrix_operand,
+)
 from lmcredit.model.private import onednn_linear
 
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
-# At 1 and 2 rows of SmolLM2, the BLAS took 0.8 and 0.6 of oneDNN's time on a Xeon, and 1.2 and 1.7
-# on an AMD Zen.
-_FEWEST_ROWS = 1 if get_host_cpu_name().startswith("znver") else 4
-# Without AVX-512, oneDNN took 1.1 to 1.5 of the BLAS's time from 64 rows on.
-_MOST_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# For our own kernels. Without AVX-512, torch has nothing quick for bfloat16.
+_MOST_ROWS = dict(zip(DTYPES, (32, 32) if _AVX512 else (256, math.inf), strict=True))
 
 
 def _suits(weight: Tensor) -> bool:
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype == torch.float32
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype in DTYPES
     return plain and weight.is_cpu and weight.numel() >= _SMALLEST_WEIGHT
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias in their own dtype, without gradients, on any device."""
-    if _suits(weight) and 0 < x.numel() <= _MOST_ROWS * x.shape[-1] and (onednn := onednn_linear()):
-        return onednn(x, weight, bias)
+    if _suits(weight) and x.numel() and x.dtype == weight.dtype and x.shape[-1] == weight.shape[1]:
+        few = x.numel() <= _MOST_ROWS[x.dtype] * x.shape[-1] and type(x) is Tensor and x.is_cpu
+        if few and available() and (found := matrix_operand(weight, KEYS)):
+            return _own_product(x, weight, bias, _program(*weight.shape, *found))
+        if _AVX512 and x.dtype == torch.float32 and (onednn := onednn_linear()):
+            return onednn(x, weight, bias)
     with torch.autocast(x.device.type, enabled=False):
         return functional.linear(x, weight, bias)
+
+
+@lru_cache(256)
+def _program(outputs: int, inputs: int, code: Code, weight: Operand) -> Program:
+    return Program([Instruction(code, outputs, inputs, Operand(RESULT), Operand(SCRATCH), weight)])
+
+
+def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program) -> Tensor:
+    (outputs, inputs), given = weight.shape, x.float().contiguous()
+    result = given.new_empty(*x.shape[:-1], outputs)
+    result.zero_() if bias is None else result.copy_(bias)
+    places = given.data_ptr(), inputs * FLOAT, result.data_ptr(), outputs * FLOAT
+    program.run(x.numel() // inputs, 0, (*places, weight.data_ptr(), 0))
+    return result.to(x.dtype)
 
 
 class _Linear(torch.autograd.Function):
@@ -62,8 +91,7 @@ class _Linear(torch.autograd.Function):
 def _linear(module: Any, x: Tensor) -> Tensor:
     weight, bias = module.weight, module.bias  # read now: a hook may have just renewed them
     weight = weight.T if type(module) is Conv1D else weight
-    pays = _FEWEST_ROWS <= x.numel() // x.shape[-1] <= _MOST_ROWS
-    if not pays or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if not available() or not x.numel():
         return functional.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
 
@@ -71,6 +99,6 @@ def _linear(module: Any, x: Tensor) -> Tensor:
 def faster_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
     if type(module) is NewGELUActivation:
         return partial(functional.gelu, approximate="tanh")
-    if type(module) in (nn.Linear, Conv1D) and _suits(module.weight) and onednn_linear():
+    if type(module) in (nn.Linear, Conv1D) and _suits(module.weight) and available():
         return partial(_linear, module)
     return None

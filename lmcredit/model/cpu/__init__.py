@@ -1,0 +1,1 @@
+"""A model's own arithmetic, run faster on an x86 CPU."""

@@ -1,0 +1,106 @@
+"""Matrix products of few rows, which read each weight once, where it lies.
+
+A BLAS first copies the weights into a layout of its own, and with few rows that takes longest.
+Both functions add to `out`. `w` has `size` bytes an entry.
+"""
+
+from typing import NamedTuple
+
+from lmcredit.model.cpu import memory
+from lmcredit.model.cpu.memory import FLOAT, LINE, Rows, entry, floats, moved, subroutine
+from lmcredit.model.cpu.tiles import HEIGHT, LANES, SPAN, dot_tile, weighted_tile
+
+STRIP = SPAN * LANES  # columns
+_LONGEST_DOT = 1024  # so that a tile's weights stay in the first cache
+_HELD = 2**18  # bytes of rows that stay in the second cache while the weights go by
+_FEW_ROWS, _SHORT_SUM, _LONG_SUM = 18, 16, 64
+_PANEL = _LONG_SUM * STRIP * FLOAT
+
+
+class Sizes(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+
+
+@subroutine
+def add_dots(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
+    """out += x @ w.T"""
+    rows, depth, columns = sizes
+    deep, wide = depth // LANES * LANES, columns // SPAN * SPAN
+    length = _even_share(deep, _LONGEST_DOT, LANES)
+    held = _even_share(rows, max(_HELD // (FLOAT * depth), 8 * HEIGHT), HEIGHT)
+    for top in range(0, rows, held):
+        bottom = min(top + held, rows)
+        # The next tile's weights arrive at an even pace while this one's are used.
+        pace = -(-STRIP * size // -(-(bottom - top) // HEIGHT))
+        for j in range(0, wide, SPAN):
+            ahead = Rows(moved(w, j + SPAN, 0).address, pace)
+            for k in range(0, deep, length):
+                part, tile = min(length, deep - k), moved(w, j, k * size)
+                for i in range(top, bottom, HEIGHT):
+                    target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
+                    dot_tile(min(HEIGHT, bottom - i), size, target, source, tile, part, ahead)
+                    ahead = moved(ahead, part // LANES, 0)
+    if deep < depth or wide < columns:
+        _add_edges(out, x, w.address, size, w.pitch, sizes, deep, wide, size)
+
+
+@subroutine
+def add_weighted(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
+    """out += x @ w"""
+    rows, depth, columns = sizes
+    wide = columns // STRIP * STRIP
+    # For many rows a tile's weights are copied together: far apart, they would share cache sets.
+    copies, panel = rows > _FEW_ROWS, Rows(memory.on_stack(_PANEL), STRIP * size)
+    length = _LONG_SUM if copies else _SHORT_SUM
+    lines = -(-length * STRIP * size // (LINE * -(-rows // HEIGHT)))
+    for k in range(0, depth, length):
+        part, ahead, offset = min(length, depth - k), moved(w, k + length, 0), 0
+        for j in range(0, wide, STRIP):
+            tile = moved(w, k, j * size)
+            if copies:
+                for row in range(part):
+                    for at in range(0, STRIP * size, LINE):
+                        memory.copy_line(moved(panel, row, at)[0], moved(tile, row, at)[0])
+                tile = panel
+            for i in range(0, rows, HEIGHT):
+                for _ in range(lines):  # the next rows of weights arrive in order, at an even pace
+                    memory.prefetch(ahead.address + offset)
+                    offset += LINE
+                    if offset == wide * size:
+                        ahead, offset = moved(ahead, 1, 0), 0
+                target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
+                weighted_tile(min(HEIGHT, rows - i), size, target, source, tile, part)
+    if wide < columns:
+        _add_edges(out, x, w.address, w.pitch, size, sizes, depth, wide, size)
+
+
+@subroutine
+def _even_share(total: int, most: int, unit: int) -> int:
+    """The size, in whole units, of the fewest equal parts that are about `most` at the most."""
+    parts = max(-(-total // most), 1)
+    return max(-(-total // (parts * unit)), 1) * unit
+
+
+@subroutine
+def _add_edges(
+    out: Rows,
+    x: Rows,
+    w: int,
+    down: int,
+    across: int,
+    sizes: Sizes,
+    deep: int,
+    wide: int,
+    size: int,
+) -> None:
+    """The terms that whole tiles leave, one at a time. w[k, j] is at w + k·down + j·across."""
+    rows, depth, columns = sizes
+    for i in range(rows):
+        target, source = floats(out, i, columns), floats(x, i, depth)
+        for j in range(0 if deep < depth else wide, columns):
+            column, total = Rows(w + j * across, down), 0.0
+            for k in range(deep if j < wide else 0, depth):
+                total += source[k] * entry(column, k, 0, size)
+            target[j] += total
