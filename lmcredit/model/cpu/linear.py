@@ -16,8 +16,7 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from lmcredit.model.cpu.memory import FLOAT
-from lmcredit.model.cpu.program import (
+from lmcredit.model.cpu.instructions import (
     DTYPES,
     KEYS,
     RESULT,
@@ -25,10 +24,10 @@ from lmcredit.model.cpu.program import (
     Code,
     Instruction,
     Operand,
-    Program,
-    available,
     matrix_operand,
 )
+from lmcredit.model.cpu.memory import FLOAT
+from lmcredit.model.cpu.program import Program, available
 from lmcredit.model.private import onednn_linear
 
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves

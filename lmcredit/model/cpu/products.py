@@ -30,17 +30,21 @@ def add_dots(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
     deep, wide = depth // LANES * LANES, columns // SPAN * SPAN
     length = _even_share(deep, _LONGEST_DOT, LANES)
     held = _even_share(rows, max(_HELD // (FLOAT * depth), 8 * HEIGHT), HEIGHT)
+    # With few rows all the time goes to memory, which gives several long streams faster than one.
+    apart = rows <= 2 * HEIGHT
+    gap, step = (wide // SPAN, 1) if apart else (1, SPAN)
     for top in range(0, rows, held):
         bottom = min(top + held, rows)
-        # The next tile's weights arrive at an even pace while this one's are used.
-        pace = -(-STRIP * size // -(-(bottom - top) // HEIGHT))
-        for j in range(0, wide, SPAN):
-            ahead = Rows(moved(w, j + SPAN, 0).address, pace)
+        # Otherwise the next tile's weights arrive at an even pace while this one's are used.
+        pace = 0 if apart else -(-STRIP * size // -(-(bottom - top) // HEIGHT))
+        for j in range(0, wide // SPAN * step, step):
+            ahead = Rows(x.address if apart else moved(w, j + SPAN, 0).address, pace)
             for k in range(0, deep, length):
-                part, tile = min(length, deep - k), moved(w, j, k * size)
+                part, tile = min(length, deep - k), Rows(moved(w, j, k * size)[0], gap * w.pitch)
                 for i in range(top, bottom, HEIGHT):
                     target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
-                    dot_tile(min(HEIGHT, bottom - i), size, target, source, tile, part, ahead)
+                    height = min(HEIGHT, bottom - i)
+                    dot_tile(height, size, target, source, tile, part, gap * FLOAT, ahead)
                     ahead = moved(ahead, part // LANES, 0)
     if deep < depth or wide < columns:
         _add_edges(out, x, w.address, size, w.pitch, sizes, deep, wide, size)

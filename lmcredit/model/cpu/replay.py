@@ -16,8 +16,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lmcredit.model import LanguageModel
 from lmcredit.model.attachments import is_library_code, redirected
 from lmcredit.model.cache import RollingCache
+from lmcredit.model.cpu.instructions import DTYPES
 from lmcredit.model.cpu.memory import LINE
-from lmcredit.model.cpu.program import DTYPES, Program, available
+from lmcredit.model.cpu.program import Program, available
 from lmcredit.model.cpu.tracing import TracedCache, Tracer, is_mask, require
 
 _MOST_PLANS = 4  # a layer that needs more has an argument that changes at every step

@@ -15,8 +15,8 @@ from numba import types
 from tabular.jit import inlined
 
 wait_for_all = types.ExternalFunction("GOMP_barrier", types.void())
-_member = types.ExternalFunction("omp_get_thread_num", types.int32())
-_members = types.ExternalFunction("omp_get_num_threads", types.int32())
+member = types.ExternalFunction("omp_get_thread_num", types.int32())
+team_size = types.ExternalFunction("omp_get_num_threads", types.int32())
 
 
 @cache
@@ -42,6 +42,6 @@ def on_every_thread(kernel: Any) -> Callable[[bytes, int], None]:
 @inlined
 def own_share(total: int, unit: int) -> tuple[int, int]:
     """Where this thread's part of 0:total starts and ends, cut at multiples of `unit`."""
-    units, member, members = -(-total // unit), _member(), _members()
-    start, end = units * member // members, units * (member + 1) // members
+    units = -(-total // unit)
+    start, end = units * member() // team_size(), units * (member() + 1) // team_size()
     return min(start * unit, total), min(end * unit, total)

@@ -31,7 +31,7 @@ class _Tile:
             for _ in range(height)
         ]
 
-    def dot(self, out: Any, x: Any, w: Any, depth: Any, ahead: Any) -> None:
+    def dot(self, out: Any, x: Any, w: Any, depth: Any, gap: Any, ahead: Any) -> None:
         with cgutils.for_range(self.builder, self.builder.udiv(depth, _INT64(LANES))) as loop:
             along_x, along_w = (self.times(loop.index, LANES * n) for n in (FLOAT, self.size))
             self.multiply(
@@ -41,7 +41,9 @@ class _Tile:
             for line in range(0, SPAN * LANES * self.size, LINE):
                 write_prefetch(self.builder, self.at(ahead, loop.index, line))
         for i, row in enumerate(self.sums):
-            self.add_to(self.at(out, i, 0), self.totals([self.builder.load(sum_) for sum_ in row]))
+            totals = self.totals([self.builder.load(sum_) for sum_ in row])
+            for j in range(SPAN):
+                self.add_to(self.at(out, i, self.times(gap, j)), self.pick(totals, totals, [j]))
 
     def weighted(self, out: Any, x: Any, w: Any, depth: Any) -> None:
         with cgutils.for_range(self.builder, depth) as loop:
@@ -117,13 +119,13 @@ def _each_case(write: Callable[..., None]) -> Callable[..., None]:
 
 @intrinsic
 def dot_tile(
-    _: Any, height: Any, size: Any, out: Any, x: Any, w: Any, depth: Any, ahead: Any
+    _: Any, height: Any, size: Any, out: Any, x: Any, w: Any, depth: Any, gap: Any, ahead: Any
 ) -> Any:
-    """out[i, j] += Σₖ x[i, k]·w[j, k] for j < SPAN. `depth` is a multiple of LANES.
+    """out[i, j] += Σₖ x[i, k]·w[j, k] for j < SPAN, out's columns being `gap` bytes apart.
 
-    Each turn of the loop prefetches a row of `ahead`.
+    `depth` is a multiple of LANES. Each turn of the loop prefetches a row of `ahead`.
     """
-    return types.void(height, size, out, x, w, depth, ahead), _each_case(_Tile.dot)
+    return types.void(height, size, out, x, w, depth, gap, ahead), _each_case(_Tile.dot)
 
 
 @intrinsic

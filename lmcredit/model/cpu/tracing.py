@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from lmcredit.model.cpu.memory import FLOAT, LINE
-from lmcredit.model.cpu.program import (
+from lmcredit.model.cpu.instructions import (
     DTYPES,
     FIXED,
     INPUTS,
@@ -27,6 +26,7 @@ from lmcredit.model.cpu.program import (
     Operand,
     matrix_operand,
 )
+from lmcredit.model.cpu.memory import FLOAT, LINE
 
 _WIDTH = 2**24 + 1  # of the stand-in cache: past any window, so that a cut shows
 _QUESTIONS = {"__get__", "size", "dim", "numel", "is_contiguous", "is_floating_point"}
@@ -295,8 +295,7 @@ class Tracer(TorchFunctionMode):
         return Operand(FIXED, tensor.data_ptr())
 
     def _emit(self, code: Code, outer: int, inner: int, *operands: Operand) -> None:
-        out, a, b = (*operands, Operand())[:3]
-        self.instructions.append(Instruction(code, outer, inner, out, a, b))
+        self.instructions.append(Instruction(code, outer, inner, *operands))
 
 
 _RULES = {
