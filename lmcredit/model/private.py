@@ -46,6 +46,11 @@ def _is_recorder(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
+def has_dispatch_mode() -> bool:
+    """Whether something, such as a counter of operations, wants to see each one."""
+    return getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)() > 0
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", True) is not None
 

@@ -25,6 +25,7 @@ from lmcredit.model.cpu.team import (
     team_size,
     wait_for_all,
 )
+from lmcredit.model.private import has_dispatch_mode
 from tabular.jit import compiled, inlined
 
 _HEADER = 4  # the instructions' address and number, the rows, and the cache's width
@@ -37,7 +38,7 @@ _instructions = row_reader(INSTRUCTION)
 def available() -> bool:
     """Whether programs can run here, and nobody has asked to see or change torch's operations."""
     watched = torch.is_autocast_enabled("cpu") or has_torch_function((_ANY_TENSOR,))
-    return not watched and launcher() is not None
+    return not watched and not has_dispatch_mode() and launcher() is not None
 
 
 class Program:

@@ -261,18 +261,19 @@ class Tracer(TorchFunctionMode):
     def _write(self, code: Code, out: Tensor, a: Any, b: Any = 1.0) -> Tensor:
         """out = code(a, b), as runs along the last dimension that is longer than 1."""
         long = [dim - out.ndim for dim, size in enumerate(out.shape) if size > 1]
-        if len(long) > 2:
+        dims = [None, None, *long][-2:]
+        operands = [self._strided(x, dims) for x in (out, a, b)]
+        if any(x.step not in (0, FLOAT) for x in operands):  # then each number is a run
+            dims = [long[-1], None]
+            operands = [x._replace(stride=x.step, step=0) for x in operands]
+        if long and long[0] not in dims:
             for at in range(out.shape[long[0]]):
                 parts = (
                     x.expand_as(out).select(long[0], at) if isinstance(x, Tensor) else x
                     for x in (out, a, b)
                 )
                 self._write(code, *parts)
-            return out
-        dims = [None, None, *long][-2:]
-        operands = [self._strided(x, dims) for x in (out, a, b)]
-        require(all(x.step in (0, FLOAT) for x in operands), "it interleaves")
-        if out.numel():
+        elif out.numel():
             self._emit(code, *(1 if d is None else out.shape[d] for d in dims), *operands)
         return out
 
