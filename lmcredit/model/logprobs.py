@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lmcredit.backends.buffers import zeros
 from lmcredit.backends.layout import result_dtype
 from lmcredit.episodes.record import Sampling
 from lmcredit.model import LanguageModel
@@ -76,7 +77,8 @@ def _tiles(
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """The logits over the temperature, in tiles that stay in the CPU's cache."""
     height, area = (1024, 2**20) if features.is_cpu else (8192, 2**26)
-    width = min(area // min(height, len(features)), len(weight) // 4 + 1)
+    # The BLAS took 1.2 times as long on 1,085 columns at a time as on 1,024.
+    width = min(area // min(height, len(features)) // 256 * 256, len(weight) // 4 + 1)
     for left in range(0, len(weight), width):
         columns = slice(left, left + width)
         for top in range(0, len(features), height):
@@ -137,7 +139,7 @@ class _Tiled(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         features, weight, bias, tokens, normaliser, entropies = ctx.saved_tensors
         grad_features, grad_weight, grad_bias = (
-            torch.zeros_like(x, dtype=normaliser.dtype) if needed else None
+            zeros(x.shape, normaliser) if needed else None
             for x, needed in zip((features, weight, bias), ctx.needs_input_grad, strict=False)
         )
         pull, push = (g[:, None] / ctx.temperature for g in (grad_logprobs, grad_entropy))

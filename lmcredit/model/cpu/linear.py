@@ -33,7 +33,7 @@ from lmcredit.model.private import onednn_linear
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # For our own kernels. Without AVX-512, torch has nothing quick for bfloat16.
-_MOST_ROWS = dict(zip(DTYPES, (32, 32) if _AVX512 else (256, math.inf), strict=True))
+_MOST_ROWS = dict(zip(DTYPES, (32, 32) if _AVX512 else (512, math.inf), strict=True))
 
 
 def _suits(weight: Tensor) -> bool:

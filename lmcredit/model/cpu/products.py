@@ -13,7 +13,7 @@ from lmcredit.model.cpu.tiles import HEIGHT, LANES, SPAN, dot_tile, weighted_til
 STRIP = SPAN * LANES  # columns
 _LONGEST_DOT = 1024  # so that a tile's weights stay in the first cache
 _HELD = 2**18  # bytes of rows that stay in the second cache while the weights go by
-_FEW_ROWS, _SHORT_SUM, _LONG_SUM = 18, 16, 64
+_FEW_ROWS, _SHORT_SUM, _LONG_SUM = 24, 16, 64
 _PANEL = _LONG_SUM * STRIP * FLOAT
 
 

@@ -30,7 +30,7 @@ from tabular.jit import compiled, inlined
 
 _HEADER = 4  # the instructions' address and number, the rows, and the cache's width
 _PRODUCTS_A_THREAD = 2**15
-_ROWS_A_THREAD = 16  # enough that reading all the weights takes less time than using them
+_ROWS_A_THREAD = 32  # enough that reading all the weights takes less time than using them
 _ANY_TENSOR = torch.empty(0, device="cpu")
 _instructions = row_reader(INSTRUCTION)
 
