@@ -10,8 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmcredit.backends import numba_kernels, numba_segments, numba_statistics, numba_tables
+from lmcredit.backends import (
+    numba_kernels,
+    numba_segments,
+    numba_short,
+    numba_statistics,
+    numba_tables,
+)
 from lmcredit.backends.buffers import empty_like
+from lmcredit.backends.lanes import WIDTH
 from lmcredit.backends.layout import result_dtype
 from lmcredit.backends.numba_binding import ELEMENTS, Kernel
 from lmcredit.backends.numba_records import Ends, Layout, Steps
@@ -41,7 +48,9 @@ class NumbaBackend:
         returns = empty_like(mask, dtype)
         differences = empty_like(mask, dtype) if advantages else _EMPTY[dtype]
         given = _steps(problem), _ends(problem), float(problem.cap) or None, returns, differences
-        valid = _run(numba_kernels.scan, *_episodes(mask, problem.cu_seqlens), given)
+        episodes, layout = _episodes(mask, problem.cu_seqlens)
+        short = TOKENS_PER_THREAD <= layout.size < episodes * WIDTH
+        valid = _run((numba_short if short else numba_kernels).scan, episodes, layout, given)
         return Solution(returns, differences, valid)
 
     def window(self, problem: Recurrence, n: int) -> Solution:

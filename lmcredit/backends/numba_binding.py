@@ -35,6 +35,7 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., Any], allocates: bool = False) -> None:
+        self.source = function
         self._dispatcher: Any = compiled(function, error_model="numpy", _nrt=allocates)
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
 

@@ -113,6 +113,27 @@ def test_work_shared_between_threads(monkeypatch):
     torch.testing.assert_close(shared, everything(*batch(70), 0.9))
 
 
+def test_many_short_episodes(monkeypatch):
+    monkeypatch.setattr(numba_backend, "TOKENS_PER_THREAD", 10)
+    rewards, values, mask, cut, bootstrap = batch(9)
+
+    def results():
+        given = rewards[:, 1:], values.bfloat16()[:, 1:], mask[:, 1:]
+        ending = {"truncated": cut, "bootstrap": bootstrap, "gamma": 0.9}
+        return lc.vtrace(*given, values[:, 1:], **ending), lc.gae(rewards, values, mask, **ending)
+
+    short = results()
+    assert len(numba_backend.numba_short.scan._variants) >= 2
+    for wrong, message in (
+        (rewards.where(mask, 1.0), "would be lost"),
+        (rewards.where(~mask, torch.inf), "rewards is inf"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            lc.gae(wrong, values, mask, truncated=False)
+    monkeypatch.setenv("LMCREDIT_BACKEND", "torch")
+    torch.testing.assert_close(short, results())
+
+
 def test_large_slices_and_bfloat16_are_read_in_place(monkeypatch):
     monkeypatch.setattr(numba_backend, "TOKENS_PER_THREAD", 10)
     rewards, values, mask, *_ = batch(70)

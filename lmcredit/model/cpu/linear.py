@@ -5,7 +5,6 @@ oneDNN it also ships. The model's own code still runs; only its linear layers an
 redirected.
 """
 
-import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -27,13 +26,12 @@ from lmcredit.model.cpu.instructions import (
     matrix_operand,
 )
 from lmcredit.model.cpu.memory import FLOAT
-from lmcredit.model.cpu.program import Program, available
+from lmcredit.model.cpu.program import MOST_BFLOAT16_ROWS, Program, available
 from lmcredit.model.private import onednn_linear
 
 _SMALLEST_WEIGHT = 2**16  # below this the call costs more than it saves
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# For our own kernels. Without AVX-512, torch has nothing quick for bfloat16.
-_MOST_ROWS = dict(zip(DTYPES, (32, 32) if _AVX512 else (512, math.inf), strict=True))
+_MOST_ROWS = {torch.float32: 32 if _AVX512 else 512, torch.bfloat16: MOST_BFLOAT16_ROWS}
 
 
 def _suits(weight: Tensor) -> bool:

@@ -4,11 +4,15 @@ A BLAS first copies the weights into a layout of its own, and with few rows that
 Both functions add to `out`. `w` has `size` bytes an entry.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
 
 from lmcredit.model.cpu import memory
 from lmcredit.model.cpu.memory import FLOAT, LINE, Rows, entry, floats, moved, subroutine
 from lmcredit.model.cpu.tiles import HEIGHT, LANES, SPAN, dot_tile, weighted_tile
+from tabular.jit import BARE
 
 STRIP = SPAN * LANES  # columns
 _LONGEST_DOT = 1024  # so that a tile's weights stay in the first cache
@@ -46,8 +50,11 @@ def add_dots(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
                     height = min(HEIGHT, bottom - i)
                     dot_tile(height, size, target, source, tile, part, gap * FLOAT, ahead)
                     ahead = moved(ahead, part // LANES, 0)
-    if deep < depth or wide < columns:
-        _add_edges(out, x, w.address, size, w.pitch, sizes, deep, wide, size)
+    for j in range(0 if deep < depth else wide, columns):  # what whole tiles leave
+        k = deep if j < wide else 0
+        for i in range(rows):
+            rest = floats(moved(x, i, k * FLOAT), 0, depth - k)
+            floats(out, i, columns)[j] += _plain_dot(rest, moved(w, j, k * size), size)
 
 
 @subroutine
@@ -76,8 +83,15 @@ def add_weighted(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
                         ahead, offset = moved(ahead, 1, 0), 0
                 target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
                 weighted_tile(min(HEIGHT, rows - i), size, target, source, tile, part)
-    if wide < columns:
-        _add_edges(out, x, w.address, w.pitch, size, sizes, depth, wide, size)
+    for i in range(rows if wide < columns else 0):  # what whole tiles leave
+        rest, edge = (
+            floats(moved(out, i, wide * FLOAT), 0, columns - wide),
+            moved(w, 0, wide * size),
+        )
+        for k in range(depth):
+            factor = floats(x, i, depth)[k]
+            for j in range(len(rest)):
+                rest[j] += factor * entry(edge, k, j, size)
 
 
 @subroutine
@@ -87,24 +101,9 @@ def _even_share(total: int, most: int, unit: int) -> int:
     return max(-(-total // (parts * unit)), 1) * unit
 
 
-@subroutine
-def _add_edges(
-    out: Rows,
-    x: Rows,
-    w: int,
-    down: int,
-    across: int,
-    sizes: Sizes,
-    deep: int,
-    wide: int,
-    size: int,
-) -> None:
-    """The terms that whole tiles leave, one at a time. w[k, j] is at w + k·down + j·across."""
-    rows, depth, columns = sizes
-    for i in range(rows):
-        target, source = floats(out, i, columns), floats(x, i, depth)
-        for j in range(0 if deep < depth else wide, columns):
-            column, total = Rows(w + j * across, down), 0.0
-            for k in range(deep if j < wide else 0, depth):
-                total += source[k] * entry(column, k, 0, size)
-            target[j] += total
+@register_jitable(fastmath={"reassoc", "contract"}, **BARE)  # so that the sum is vectorised
+def _plain_dot(x: Any, w: Rows, size: int) -> Any:
+    total = np.float32(0)
+    for k in range(len(x)):
+        total += x[k] * entry(w, 0, k, size)
+    return total

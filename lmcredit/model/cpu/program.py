@@ -1,5 +1,6 @@
 """Running a list of instructions on every row of a batch, with no Python between them."""
 
+import math
 import struct
 from array import array
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_features
 from numba import carray
 from torch.overrides import has_torch_function
 
@@ -28,6 +30,8 @@ from lmcredit.model.cpu.team import (
 from lmcredit.model.private import has_dispatch_mode
 from tabular.jit import compiled, inlined
 
+# Our kernels widen bfloat16. Where the CPU can multiply it as it is, many rows are left to torch.
+MOST_BFLOAT16_ROWS = 32 if get_host_cpu_features().get("avx512bf16") else math.inf
 _HEADER = 4  # the instructions' address and number, the rows, and the cache's width
 _PRODUCTS_A_THREAD = 2**15
 _ROWS_A_THREAD = 32  # enough that reading all the weights takes less time than using them

@@ -4,6 +4,7 @@ Each layer is traced once for a run of sampling, and its program then takes the 
 `forward`. All else is still the model's own code: embeddings, positions, masks and the head.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -18,7 +19,7 @@ from lmcredit.model.attachments import is_library_code, redirected
 from lmcredit.model.cache import RollingCache
 from lmcredit.model.cpu.instructions import DTYPES
 from lmcredit.model.cpu.memory import LINE
-from lmcredit.model.cpu.program import Program, available
+from lmcredit.model.cpu.program import MOST_BFLOAT16_ROWS, Program, available
 from lmcredit.model.cpu.tracing import TracedCache, Tracer, is_mask, require
 
 _MOST_PLANS = 4  # a layer that needs more has an argument that changes at every step
@@ -42,12 +43,16 @@ class Replay:
         self.plans: dict[nn.Module, dict[Any, Plan]] = {
             layer: {} for layer in layers if available() and is_library_code(layer)
         }
+        narrow = lm.get_output_embeddings().weight.dtype == torch.bfloat16
+        self._most_rows = MOST_BFLOAT16_ROWS if narrow else math.inf
         self._checked: set[Any] = set()
 
     def stepping(self) -> AbstractContextManager[None]:
         """For a pass that feeds one token to each row of the cache."""
-        self._unmasked = torch.ones(1, self._rows.size[1], dtype=torch.bool, device="cpu")
-        return redirected({m: partial(self._step, m, m.forward) for m in self.plans})
+        rows, width = self._rows.size
+        self._unmasked = torch.ones(1, width, dtype=torch.bool, device="cpu")
+        layers = self.plans if rows <= self._most_rows else ()
+        return redirected({m: partial(self._step, m, m.forward) for m in layers})
 
     def _step(self, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         tensors: list[Tensor] = []
