@@ -100,7 +100,7 @@ def on_stack(_: Any, size: Any) -> Any:
     """The address of `size` bytes, a constant, that last until the calling function returns."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        room = cgutils.alloca_once(builder, ir.ArrayType(cgutils.int8_t, size.literal_value))
+        room = cgutils.alloca_once(builder, cgutils.int8_t, size.literal_value)
         room.align = LINE
         return builder.ptrtoint(room, cgutils.intp_t)
 

@@ -70,28 +70,34 @@ def add_weighted(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
         part, ahead, offset = min(length, depth - k), moved(w, k + length, 0), 0
         for j in range(0, wide, STRIP):
             tile = moved(w, k, j * size)
-            if copies:
-                for row in range(part):
-                    for at in range(0, STRIP * size, LINE):
-                        memory.copy_line(moved(panel, row, at)[0], moved(tile, row, at)[0])
-                tile = panel
+            tile = _copied(panel, tile, part) if copies else tile
             for i in range(0, rows, HEIGHT):
-                for _ in range(lines):  # the next rows of weights arrive in order, at an even pace
-                    memory.prefetch(ahead.address + offset)
-                    offset += LINE
-                    if offset == wide * size:
-                        ahead, offset = moved(ahead, 1, 0), 0
+                # The next rows of weights arrive in order, at an even pace.
+                ahead, offset = _prefetch(ahead, offset, wide * size, lines)
                 target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
                 weighted_tile(min(HEIGHT, rows - i), size, target, source, tile, part)
     for i in range(rows if wide < columns else 0):  # what whole tiles leave
-        rest, edge = (
-            floats(moved(out, i, wide * FLOAT), 0, columns - wide),
-            moved(w, 0, wide * size),
-        )
-        for k in range(depth):
-            factor = floats(x, i, depth)[k]
-            for j in range(len(rest)):
-                rest[j] += factor * entry(edge, k, j, size)
+        rest = floats(moved(out, i, wide * FLOAT), 0, columns - wide)
+        _add_plain_weighted(rest, floats(x, i, depth), moved(w, 0, wide * size), size)
+
+
+@subroutine
+def _copied(target: Rows, source: Rows, rows: int) -> Rows:
+    for row in range(rows):
+        for at in range(0, target.pitch, LINE):
+            memory.copy_line(moved(target, row, at).address, moved(source, row, at).address)
+    return target
+
+
+@subroutine
+def _prefetch(matrix: Rows, offset: int, width: int, lines: int) -> tuple[Rows, int]:
+    """Ask for the next lines of rows that have `width` bytes. Gives the row and offset reached."""
+    for _ in range(lines):
+        memory.prefetch(matrix.address + offset)
+        offset += LINE
+        if offset == width:
+            matrix, offset = moved(matrix, 1, 0), 0
+    return matrix, offset
 
 
 @subroutine
@@ -107,3 +113,10 @@ def _plain_dot(x: Any, w: Rows, size: int) -> Any:
     for k in range(len(x)):
         total += x[k] * entry(w, 0, k, size)
     return total
+
+
+@subroutine
+def _add_plain_weighted(out: Any, x: Any, w: Rows, size: int) -> None:
+    for k in range(len(x)):
+        for j in range(len(out)):
+            out[j] += x[k] * entry(w, k, j, size)
