@@ -5,10 +5,8 @@ scan: with `torch.empty`, `gae` on 10 million tokens takes about 5 times as long
 ONLY=plumbing`). So the memory of the last few results is reused after they die.
 """
 
-import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -38,10 +36,3 @@ def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     owner = np.frombuffer(block.data[:size], _NUMPY[dtype])
     weakref.finalize(owner, _spare.append, block)
     return torch.from_numpy(owner.reshape(like.shape))
-
-
-def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
-    """`like.new_zeros(shape)`, in NumPy's huge pages: they took 0.4 of the time to fill."""
-    if not like.is_cpu or (size := math.prod(shape) * like.element_size()) < _SMALLEST:
-        return like.new_zeros(shape)
-    return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)

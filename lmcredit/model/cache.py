@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from lmcredit.backends.buffers import zeros
 from lmcredit.model import Ids, LanguageModel
 
 
@@ -195,4 +195,9 @@ class _InPlaceLayer(DynamicLayer):
 
     def _allocate(self, like: Tensor) -> Tensor:
         """Zeros, since attention multiplies the padding by 0, and 0 × NaN is NaN."""
-        return zeros((self.shape[0], like.shape[1], self.shape[1], like.shape[3]), like)
+        shape = torch.Size([self.shape[0], like.shape[1], self.shape[1], like.shape[3]])
+        if not like.is_cpu:
+            return like.new_zeros(shape)
+        # NumPy's zeros come in huge pages: a 128-row SmolLM2 cache took 0.2 s to fill, not 0.5.
+        raw = np.zeros(shape.numel() * like.element_size(), np.uint8)
+        return torch.from_numpy(raw).view(like.dtype).view(shape)

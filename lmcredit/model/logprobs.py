@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lmcredit.backends.buffers import zeros
 from lmcredit.backends.layout import result_dtype
 from lmcredit.episodes.record import Sampling
 from lmcredit.model import LanguageModel
@@ -139,7 +138,7 @@ class _Tiled(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         features, weight, bias, tokens, normaliser, entropies = ctx.saved_tensors
         grad_features, grad_weight, grad_bias = (
-            zeros(x.shape, normaliser) if needed else None
+            torch.zeros_like(x, dtype=normaliser.dtype) if needed else None
             for x, needed in zip((features, weight, bias), ctx.needs_input_grad, strict=False)
         )
         pull, push = (g[:, None] / ctx.temperature for g in (grad_logprobs, grad_entropy))

@@ -45,11 +45,12 @@ def add_dots(out: Rows, x: Rows, w: Rows, sizes: Sizes, size: int) -> None:
             ahead = Rows(x.address if apart else moved(w, j + SPAN, 0).address, pace)
             for k in range(0, deep, length):
                 part, tile = min(length, deep - k), Rows(moved(w, j, k * size)[0], gap * w.pitch)
-                for i in range(top, bottom, HEIGHT):
+                i = top
+                while i < bottom:
                     target, source = moved(out, i, j * FLOAT), moved(x, i, k * FLOAT)
-                    height = min(HEIGHT, bottom - i)
+                    height = 2 if bottom - i == 4 else min(HEIGHT, bottom - i)  # 1 would be slow
                     dot_tile(height, size, target, source, tile, part, gap * FLOAT, ahead)
-                    ahead = moved(ahead, part // LANES, 0)
+                    i, ahead = i + height, moved(ahead, part // LANES, 0)
     for j in range(0 if deep < depth else wide, columns):  # what whole tiles leave
         k = deep if j < wide else 0
         for i in range(rows):
