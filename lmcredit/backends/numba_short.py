@@ -23,7 +23,7 @@ def _store(target: Any, place: int, inside: bool, value: float) -> None:
     lane_memory.store(target, place, leading(1), repeat(value))
 
 
-_ONE_LANE = {
+_ONE_LANE: dict[str, Any] = {
     "load": _load,
     "store": _store,
     "backwards": lambda start, end: range(end - 1, start - 1, -1),

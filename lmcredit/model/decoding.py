@@ -11,9 +11,9 @@ from transformers import DynamicCache
 from lmcredit.model import Ids, LanguageModel, cache
 from lmcredit.model.attachments import around_head, input_device
 from lmcredit.model.batching import right_padded, shared_starts, similar_lengths, trunks
-from lmcredit.model.cache import RollingCache, Room, Stem
 from lmcredit.model.cpu.replay import Replay
 from lmcredit.model.forward import head_states, plain_inputs
+from lmcredit.model.rolling import RollingCache, Room, Stem
 
 _UNKNOWN = Room()
 

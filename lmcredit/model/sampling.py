@@ -17,11 +17,11 @@ from lmcredit.backends.layout import result_dtype, widest_float
 from lmcredit.episodes.record import Episodes
 from lmcredit.model import Ids
 from lmcredit.model.batching import pass_cost, trunks, unpack
-from lmcredit.model.cache import Room, Stem
 from lmcredit.model.decoding import Decoder
 from lmcredit.model.drawing import choose, choose_other, require_numbers
 from lmcredit.model.forking import Fork, Rule
 from lmcredit.model.heads import split_values
+from lmcredit.model.rolling import Room, Stem
 
 _TOKENS_A_ROW = 128  # the cache holds `batch_size` times this many tokens
 _RECORDED_TOKENS = 8192  # at a time

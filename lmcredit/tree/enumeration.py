@@ -17,10 +17,10 @@ from lmcredit.estimators import checks
 from lmcredit.model import LanguageModel, private
 from lmcredit.model.actor_critic import ActorCritic
 from lmcredit.model.attachments import around_head, bare_head, evaluating, input_device, redirected
-from lmcredit.model.cache import Room
 from lmcredit.model.decoding import CachedDecoder, Decoder
 from lmcredit.model.forward import head_states
 from lmcredit.model.heads import layers_of
+from lmcredit.model.rolling import Room
 from lmcredit.tree.prefixes import Prefixes, Subtree
 
 LONGEST_PASS = 4096  # tokens; the mask grows with the square

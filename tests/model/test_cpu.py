@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.testing import assert_close
 
 from lmcredit.model.attachments import evaluating
 from lmcredit.model.cpu import linear, program, replay
-from lmcredit.model.decoding import CachedDecoder
+from lmcredit.model.decoding import CachedDecoder, Decoder
+from lmcredit.model.rolling import Room
 
 pytestmark = pytest.mark.skipif(not program.available(), reason="needs Linux on x86, with AVX2")
 
@@ -95,6 +97,29 @@ def test_activations(tiny_model, activation):
 def test_rows_or_weights_are_shared_out(tiny_model, threads, rows):
     model = tiny_model(value_head=None, **REPLAYED["llama"])
     assert_decodes(model, 2, [[3 + row] * (1 + row % 5) for row in range(rows)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+@torch.no_grad()
+def test_rows_come_and_go_on_shared_stems(tiny_model, seed):
+    """Whether no layer, one, or from some step on every layer needs the stems copied in."""
+    model, rng = tiny_model("mistral", None, sliding_window=[9, 500][seed % 2]), random.Random(seed)
+    if seed in (2, 3):
+        model.lm.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    trunks = [tuple(rng.choices(range(2, 258), k=length)) for length in (3, 30, 110)]
+    starts = [trunk[:length] for trunk in trunks for length in range(0, len(trunk) + 1, 3)]
+    with evaluating(model.lm):
+        ours, plain, rows = CachedDecoder(model.lm), Decoder(model.lm), 0
+        stems = {decoder: decoder.stems(starts) for decoder in (ours, plain)}
+        for step in range(25):
+            if seed > 3 and step == 12:
+                ours._replay.plans.clear()
+            parents = rng.choices([*range(rows)] * 20 + starts, k=(rows := rng.randint(1, 7)))
+            tokens, room = rng.choices(range(2, 258), k=rows), Room(0, rng.choice([1, 50]))
+            for decoder, own in stems.items():
+                decoder.advance([own.get(parent, parent) for parent in parents], tokens, room)
+            assert_close(ours.logits, plain.logits, atol=5e-4, rtol=0)
+    assert sum(layer.holds_stems for layer in ours._rows.layers) == 1 + (seed > 1)
 
 
 def test_bfloat16_is_as_near_the_truth_as_torchs_own(tiny_model, monkeypatch):

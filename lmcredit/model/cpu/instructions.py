@@ -12,8 +12,13 @@ import torch
 from torch import Tensor, nn
 
 DTYPES = torch.float32, torch.bfloat16  # of weights and the cache
-# The places of a call. FIXED, at address 0, holds what rows share; SCORES has a row a thread.
-FIXED, SCORES, SCRATCH, RESULT, KEYS, VALUES, MASK, INPUTS = range(8)
+
+
+class Place(IntEnum):
+    FIXED = 0  # at address 0, for what all rows share
+    SCORES = 1  # a row for each thread
+    SCRATCH, RESULT, KEYS, VALUES, STEMS, MASK = range(2, 8)
+    INPUTS = 8  # the first of any number
 
 
 class Code(IntEnum):
@@ -28,7 +33,7 @@ class Code(IntEnum):
 class Operand(NamedTuple):
     """All but `place` are in bytes."""
 
-    place: int = FIXED
+    place: int = Place.FIXED
     offset: int = 0
     stride: int = 0  # from one run to the next
     step: int = 0  # within a run: 0 repeats one number, and 2 means bfloat16
@@ -47,7 +52,7 @@ _OPERAND = np.dtype([(name, np.int64) for name in Operand._fields])
 INSTRUCTION = np.dtype([*zip(Instruction._fields, [np.int64] * 3 + [_OPERAND] * 3, strict=True)])
 
 
-def matrix_operand(weight: Tensor, place: int = FIXED) -> tuple[Code, Operand] | None:
+def matrix_operand(weight: Tensor, place: int = Place.FIXED) -> tuple[Code, Operand] | None:
     """How to add x @ weight.T to a result, or None if no kernel can read these weights."""
     plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
     if not plain or not weight.is_cpu or weight.dtype not in DTYPES or weight.ndim != 2:
@@ -56,4 +61,6 @@ def matrix_operand(weight: Tensor, place: int = FIXED) -> tuple[Code, Operand] |
     if 1 not in (across, down) or not weight.data_ptr():
         return None
     code, pitch = (Code.DOTS, across) if down == 1 else (Code.WEIGHTED, down)
-    return code, Operand(place, weight.data_ptr() if place == FIXED else 0, pitch * size, size)
+    return code, Operand(
+        place, weight.data_ptr() if place == Place.FIXED else 0, pitch * size, size
+    )

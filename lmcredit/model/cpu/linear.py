@@ -17,12 +17,10 @@ from transformers.pytorch_utils import Conv1D
 
 from lmcredit.model.cpu.instructions import (
     DTYPES,
-    KEYS,
-    RESULT,
-    SCRATCH,
     Code,
     Instruction,
     Operand,
+    Place,
     matrix_operand,
 )
 from lmcredit.model.cpu.memory import FLOAT
@@ -43,7 +41,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias in their own dtype, without gradients, on any device."""
     if _suits(weight) and x.numel() and x.dtype == weight.dtype and x.shape[-1] == weight.shape[1]:
         few = x.numel() <= _MOST_ROWS[x.dtype] * x.shape[-1] and type(x) is Tensor and x.is_cpu
-        if few and available() and (found := matrix_operand(weight, KEYS)):
+        if few and available() and (found := matrix_operand(weight, Place.KEYS)):
             return _own_product(x, weight, bias, _program(*weight.shape, *found))
         if _AVX512 and x.dtype == torch.float32 and (onednn := onednn_linear()):
             return onednn(x, weight, bias)
@@ -53,7 +51,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @lru_cache(256)
 def _program(outputs: int, inputs: int, code: Code, weight: Operand) -> Program:
-    return Program([Instruction(code, outputs, inputs, Operand(RESULT), Operand(SCRATCH), weight)])
+    """The rows are in the place of the scratch memory, and the weights in that of the keys."""
+    operands = Operand(Place.RESULT), Operand(Place.SCRATCH), weight
+    return Program([Instruction(code, outputs, inputs, *operands)])
 
 
 def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program) -> Tensor:

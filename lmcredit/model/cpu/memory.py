@@ -35,7 +35,8 @@ def row_reader(element: Any) -> Any:
         kind = types.Array(from_dtype(np.dtype(element)), 1, "C")
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            (address, pitch), row, count = cgutils.unpack_tuple(builder, values[0]), *values[1:]
+            matrix, row, count = values
+            address, pitch = cgutils.unpack_tuple(builder, matrix)
             array = context.make_array(kind)(context, builder)
             step = cgutils.intp_t(np.dtype(element).itemsize)
             data = builder.inttoptr(builder.add(address, builder.mul(row, pitch)), array.data.type)
@@ -49,7 +50,7 @@ def row_reader(element: Any) -> Any:
     return read
 
 
-floats, flags, _halves = map(row_reader, (np.float32, np.bool_, np.uint16))
+floats, flags, integers, _halves = map(row_reader, (np.float32, np.bool_, np.int64, np.uint16))
 
 
 @inlined

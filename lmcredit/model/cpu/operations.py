@@ -1,13 +1,13 @@
 """What each instruction does, in compiled code. `each` is the instruction."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmcredit.backends.lane_memory import load, store
-from lmcredit.backends.lanes import WIDTH, exp, leading, repeat, square_root, total, where
+from lmcredit.backends.lanes import WIDTH, exp, lane, leading, repeat, square_root, total, where
 from lmcredit.model.cpu.instructions import Code
-from lmcredit.model.cpu.memory import FLOAT, Rows, flags, floats, moved, set_entry, subroutine
+from lmcredit.model.cpu.memory import FLOAT, Rows, floats, moved, set_entry, subroutine
 from lmcredit.model.cpu.products import Sizes, add_dots, add_weighted
 from tabular.jit import inlined
 
@@ -60,6 +60,17 @@ def _apply(code: int, x: Any, y: Any) -> Any:
 
 
 @subroutine
+def multiply(each: Any, out: Rows, x: Rows, b: Rows, rows: int, first: int, last: int) -> None:
+    """For the outputs first:last."""
+    size, w = each.b.step, Rows(b.address, each.b.stride)
+    target, sizes = moved(out, 0, first * FLOAT), Sizes(rows, each.inner, last - first)
+    if each.code == Code.DOTS:
+        add_dots(target, x, moved(w, first, 0), sizes, size)
+    else:
+        add_weighted(target, x, moved(w, 0, first * size), sizes, size)
+
+
+@subroutine
 def append(each: Any, cache: Rows, new: Rows, width: int) -> None:
     """For one row, whose heads are the rows of `cache` and `new`."""
     for head in range(each.outer):
@@ -67,43 +78,63 @@ def append(each: Any, cache: Rows, new: Rows, width: int) -> None:
             set_entry(cache, head, (width - 1) * each.inner + k, each.out.step, value)
 
 
-@subroutine
-def attend(
-    each: Any, out: int, queries: int, keys: int, values: int, mask: Rows, width: int, room: int
-) -> None:
-    """out += softmax(queries·keys)·values for one head of the cache, which queries may share.
+class Head(NamedTuple):
+    """One head of one row of the cache. Columns first:split are read from the row's stem."""
 
-    `room` is memory for their scores.
+    keys: int  # the addresses of column 0
+    values: int
+    stem_keys: int  # and of column `first`
+    stem_values: int
+    first: int
+    split: int
+
+
+@subroutine
+def attend(each: Any, out: int, queries: int, head: Head, shown: Any, room: int) -> None:
+    """out += softmax(queries·keys)·values for the queries that share a head.
+
+    `shown` is the mask, and `room` is memory for the scores.
     """
-    depth, size, shown, start = each.inner, each.b.step, flags(mask, 0, width), 0
-    while start < width - 1 and not shown[start]:  # padding costs nothing
+    depth, size, start, width = each.inner, each.b.step, head.first, len(shown)
+    while start < width - 1 and not shown[start]:  # what a window hides costs nothing
         start += 1
-    group, count, pitch = each.a.stride // (depth * FLOAT), width - start, depth * size
-    scores = Rows(room, count * FLOAT)
-    floats(scores, 0, group * count)[:] = 0
-    seen_keys, seen_values = (
-        moved(Rows(keys, pitch), start, 0),
-        moved(Rows(values, pitch), start, 0),
+    group, pitch, split = each.a.stride // (depth * FLOAT), depth * size, max(head.split, start)
+    padded = -(-(width - start) // WIDTH) * WIDTH
+    scores, asking = Rows(room, padded * FLOAT), Rows(queries, depth * FLOAT)
+    skipped, own = (start - head.first) * pitch, split * pitch
+    parts = (
+        (0, split - start, head.stem_keys + skipped, head.stem_values + skipped),
+        ((split - start) * FLOAT, width - split, head.keys + own, head.values + own),
     )
-    add_dots(scores, Rows(queries, depth * FLOAT), seen_keys, Sizes(group, depth, count), size)
+    floats(scores, 0, group * padded)[:] = 0
+    for at, count, keys, _ in parts:
+        add_dots(moved(scores, 0, at), asking, Rows(keys, pitch), Sizes(group, depth, count), size)
     for query in range(group):
-        _softmax(floats(scores, query, count), shown[start:])
-    add_weighted(Rows(out, depth * FLOAT), scores, seen_values, Sizes(group, count, depth), size)
+        _softmax(floats(scores, query, padded), shown[start:])
+    for at, count, _, values in parts:
+        target, sizes = Rows(out, depth * FLOAT), Sizes(group, count, depth)
+        add_weighted(target, moved(scores, 0, at), Rows(values, pitch), sizes, size)
 
 
 @subroutine
 def _softmax(scores: Any, shown: Any) -> None:
-    peak, sums = np.float32(-np.inf), repeat(0.0)
-    for k in range(len(scores)):
+    """`scores` is padded to whole blocks of lanes."""
+    for k in range(len(shown)):
         scores[k] = scores[k] if shown[k] else -np.inf
-        peak = max(peak, scores[k])
+    for k in range(len(shown), len(scores)):
+        scores[k] = -np.inf
+    every, peaks, sums, peak = leading(WIDTH), repeat(-np.inf), repeat(0.0), -np.inf
     for k in range(0, len(scores), WIDTH):
-        inside = leading(len(scores) - k)
-        shifted = load(scores, k, inside) - peak
+        x = load(scores, k, every)
+        peaks = where(x > peaks, x, peaks)
+    for k in range(WIDTH):
+        peak = max(peak, lane(peaks, k))
+    for k in range(0, len(scores), WIDTH):
+        x = load(scores, k, every) - peak
         # A denormal weight would add nothing, and slow the product many times over.
-        weights = where(shifted < -60.0, 0.0, exp(shifted))
-        sums = sums + where(inside, weights, 0.0)
-        store(scores, k, inside, weights)
+        weights = where(x < -60.0, 0.0, exp(x))
+        sums = sums + weights
+        store(scores, k, every, weights)
     scale = np.float32(1 / total(sums))
     for k in range(len(scores)):
         scores[k] *= scale

@@ -6,7 +6,7 @@ Each layer is traced once for a run of sampling, and its program then takes the 
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +16,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmcredit.model import LanguageModel
 from lmcredit.model.attachments import is_library_code, redirected
-from lmcredit.model.cache import RollingCache
 from lmcredit.model.cpu.instructions import DTYPES
 from lmcredit.model.cpu.memory import LINE
 from lmcredit.model.cpu.program import MOST_BFLOAT16_ROWS, Program, available
 from lmcredit.model.cpu.tracing import TracedCache, Tracer, is_mask, require
+from lmcredit.model.rolling import RollingCache
 
 _MOST_PLANS = 4  # a layer that needs more has an argument that changes at every step
 _PLAIN = type(None), bool, int, float, str
@@ -37,22 +37,32 @@ class Plan(NamedTuple):
 
 
 class Replay:
+    """A layer is left as it is if it holds code of the user's, or cannot be traced.
+
+    The first of each kind is run both ways, which catches a number that Python took from a shape.
+    """
+
     def __init__(self, lm: LanguageModel, rows: RollingCache) -> None:
         self._rows, self._scratch = rows, torch.empty(0, dtype=torch.uint8, device="cpu")
         layers = (m for m in lm.modules() if isinstance(m, GradientCheckpointingLayer))
+        runs = available() and all(weight.is_cpu for weight in lm.parameters())
         self.plans: dict[nn.Module, dict[Any, Plan]] = {
-            layer: {} for layer in layers if available() and is_library_code(layer)
+            layer: {} for layer in layers if runs and is_library_code(layer)
         }
         narrow = lm.get_output_embeddings().weight.dtype == torch.bfloat16
         self._most_rows = MOST_BFLOAT16_ROWS if narrow else math.inf
+        self._size = 0, 0  # the rows and columns of the present step
         self._checked: set[Any] = set()
 
     def stepping(self) -> AbstractContextManager[None]:
         """For a pass that feeds one token to each row of the cache."""
-        rows, width = self._rows.size
+        step = self._rows.step
+        self._size = rows, width = len(step.stems), step.width + 1
+        if not self.plans or rows > self._most_rows:
+            return nullcontext()
         self._unmasked = torch.ones(1, width, dtype=torch.bool, device="cpu")
-        layers = self.plans if rows <= self._most_rows else ()
-        return redirected({m: partial(self._step, m, m.forward) for m in layers})
+        self._stems = step.stem_table(len(self._rows.layers))
+        return redirected({m: partial(self._step, m, m.forward) for m in self.plans})
 
     def _step(self, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         tensors: list[Tensor] = []
@@ -74,7 +84,7 @@ class Replay:
             kind = type(value)
             if kind is Tensor:
                 tensors.append(value)
-                shape, (rows, width) = value.shape, self._rows.size
+                shape, (rows, width) = value.shape, self._size
                 require(value.is_cpu and shape[0] in (1, rows), "it takes more than its rows")
                 require(not (mask := is_mask(value)) or shape[-1] == width, "its mask is unusual")
                 value = value.dtype, None if mask else shape[1:]
@@ -114,7 +124,7 @@ class Replay:
         return plan
 
     def _run(self, plan: Plan, tensors: list[Tensor]) -> Tensor:
-        rows, width = self._rows.size
+        rows, width = self._size
         # An odd number of lines keeps the rows in different sets of the CPU's cache.
         pitch = (plan.scratch // LINE | 1) * LINE
         if self._scratch.numel() < rows * pitch:
@@ -128,6 +138,7 @@ class Replay:
                 mask = tensor.contiguous()
         places = [self._scratch.data_ptr(), pitch, *_place(result)]
         places += self._rows.layers[plan.cache_layer].places(plan.keys)
+        places += self._stems[plan.cache_layer].ctypes.data, self._stems.strides[1]
         places += _place(mask)
         for tensor in inputs:
             places += _place(tensor)

@@ -14,9 +14,9 @@ from numba import types
 
 from tabular.jit import inlined
 
-wait_for_all = types.ExternalFunction("GOMP_barrier", types.void())
-member = types.ExternalFunction("omp_get_thread_num", types.int32())
-team_size = types.ExternalFunction("omp_get_num_threads", types.int32())
+wait_for_all: Any = types.ExternalFunction("GOMP_barrier", types.void())
+member: Any = types.ExternalFunction("omp_get_thread_num", types.int32())
+size: Any = types.ExternalFunction("omp_get_num_threads", types.int32())
 
 
 @cache
@@ -35,7 +35,7 @@ def on_every_thread(kernel: Any) -> Callable[[bytes, int], None]:
     """`run(data, threads)`, in which each thread calls the kernel with the data's address."""
     signature, launch = (types.voidptr,), launcher()
     kernel.compile(signature)
-    address = types.CompileResultWAP(kernel.overloads[signature]).address
+    address = types.CompileResultWAP(kernel.overloads[signature]).address  # type: ignore[attr-defined]
     return lambda data, threads: launch(address, data, threads, 0)
 
 
@@ -43,5 +43,5 @@ def on_every_thread(kernel: Any) -> Callable[[bytes, int], None]:
 def own_share(total: int, unit: int) -> tuple[int, int]:
     """Where this thread's part of 0:total starts and ends, cut at multiples of `unit`."""
     units = -(-total // unit)
-    start, end = units * member() // team_size(), units * (member() + 1) // team_size()
+    start, end = units * member() // size(), units * (member() + 1) // size()
     return min(start * unit, total), min(end * unit, total)

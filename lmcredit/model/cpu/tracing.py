@@ -14,16 +14,10 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from lmcredit.model.cpu.instructions import (
     DTYPES,
-    FIXED,
-    INPUTS,
-    KEYS,
-    MASK,
-    RESULT,
-    SCRATCH,
-    VALUES,
     Code,
     Instruction,
     Operand,
+    Place,
     matrix_operand,
 )
 from lmcredit.model.cpu.memory import FLOAT, LINE
@@ -81,11 +75,11 @@ class Tracer(TorchFunctionMode):
         if is_mask(tensor):
             require(not self._masked, "it takes two masks")
             self._masked = True
-            return self._stand_in(MASK, tensor.new_empty(1, 1, 1, _WIDTH, device="meta"))
+            return self._stand_in(Place.MASK, tensor.new_empty(1, 1, 1, _WIDTH, device="meta"))
         if tensor.dtype not in DTYPES:
             return self._stand_in(None, torch.empty_like(tensor[:1], device="meta"))
         row = tensor.new_zeros(1, *tensor.shape[1:])
-        self._homes[row.data_ptr()] = INPUTS + self._inputs, 0, row
+        self._homes[row.data_ptr()] = Place.INPUTS + self._inputs, 0, row
         self._inputs += 1
         return row
 
@@ -94,19 +88,18 @@ class Tracer(TorchFunctionMode):
         (one, heads, token, depth), self.cached = keys.shape, (layer, keys)
         require(one == token == 1 and keys.dtype == values.dtype, "its cache is unusual")
         whole = []
-        for place, new in (KEYS, keys), (VALUES, values):
+        for place, new in (Place.KEYS, keys), (Place.VALUES, values):
             target, source = Operand(place, step=keys.element_size()), self._packed(new)
             source = source._replace(stride=depth * FLOAT)
             self._emit(Code.APPEND, heads, depth, target, source)
-            whole.append(
-                self._stand_in(place, new.new_empty(1, heads, _WIDTH, depth, device="meta"))
-            )
+            stand_in = new.new_empty(1, heads, _WIDTH, depth, device="meta")
+            whole.append(self._stand_in(place, stand_in))
         return tuple(whole)
 
     def finish(self, result: Any) -> None:
         require(type(result) is Tensor and self.cached, "it is not a plain attention layer")
         target = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-        self._homes[target.data_ptr()] = RESULT, 0, target
+        self._homes[target.data_ptr()] = Place.RESULT, 0, target
         self._write(Code.MUL, target, result)
 
     def __torch_function__(
@@ -221,7 +214,10 @@ class Tracer(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor:
         roles = [self._role(x) for x in (key, value, attn_mask) if x is not None]
-        require(roles == [KEYS, VALUES, MASK][: len(roles)], "it attends to something else")
+        require(
+            roles == [Place.KEYS, Place.VALUES, Place.MASK][: len(roles)],
+            "it attends to something else",
+        )
         require(not dropout_p and not is_causal and self.cached, "its attention is unusual")
         require(self._masked == (attn_mask is not None), "it ignores its mask")
         keys = self.cached[1]  # type: ignore[index]
@@ -230,7 +226,7 @@ class Tracer(TorchFunctionMode):
         self._write(Code.MUL, scaled, query, depth**-0.5 if scale is None else scale)
         self._write(Code.MUL, result, 0.0)
         queries = self._operand(scaled)._replace(stride=query.numel() // heads * FLOAT)
-        cache = Operand(KEYS, step=keys.element_size())
+        cache = Operand(Place.KEYS, step=keys.element_size())
         self._emit(Code.ATTEND, heads, depth, self._operand(result), queries, cache)
         return result
 
@@ -244,14 +240,14 @@ class Tracer(TorchFunctionMode):
     def _new(self, tensor: Tensor) -> Tensor:
         """Give a fresh result its place."""
         require(tensor.is_cpu and tensor.dtype in self._dtypes, "it changes device or dtype")
-        self._homes[tensor.data_ptr()] = SCRATCH, self.scratch, tensor
+        self._homes[tensor.data_ptr()] = Place.SCRATCH, self.scratch, tensor
         self.scratch += -(-tensor.numel() * FLOAT // LINE) * LINE
         return tensor
 
     def _operand(self, tensor: Tensor) -> Operand:
         """Where a contiguous result is."""
         place, start, _ = self._homes[_storage(tensor)]
-        return Operand(place, start + tensor.storage_offset() * FLOAT, 0, FLOAT)
+        return Operand(place, start + int(tensor.storage_offset()) * FLOAT, 0, FLOAT)
 
     def _packed(self, tensor: Tensor) -> Operand:
         if not tensor.is_contiguous() or _storage(tensor) not in self._homes:
@@ -274,7 +270,8 @@ class Tracer(TorchFunctionMode):
                 )
                 self._write(code, *parts)
         elif out.numel():
-            self._emit(code, *(1 if d is None else out.shape[d] for d in dims), *operands)
+            outer, inner = (1 if dim is None else out.shape[dim] for dim in dims)
+            self._emit(code, outer, inner, *operands)
         return out
 
     def _strided(self, x: Any, dims: Sequence[int | None]) -> Operand:
@@ -285,7 +282,7 @@ class Tracer(TorchFunctionMode):
             place, offset = self._operand(x)[:2]
         else:
             self.constants.append(x := x.detach().float())
-            place, offset = FIXED, x.data_ptr()
+            place, offset = Place.FIXED, x.data_ptr()
         shape, strides = x.shape, x.stride()
         moves = (d is not None and -d <= len(shape) and shape[d] > 1 and strides[d] for d in dims)
         return Operand(place, offset, *(move * FLOAT for move in moves))
@@ -293,7 +290,7 @@ class Tracer(TorchFunctionMode):
     def _number(self, value: float) -> Operand:
         tensor = _number(value)
         self.constants.append(tensor)
-        return Operand(FIXED, tensor.data_ptr())
+        return Operand(Place.FIXED, tensor.data_ptr())
 
     def _emit(self, code: Code, outer: int, inner: int, *operands: Operand) -> None:
         self.instructions.append(Instruction(code, outer, inner, *operands))
