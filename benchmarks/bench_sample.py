@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,11 @@ def sample(model: lc.ActorCritic, prompts: Any, samples: int, limit: int, stops:
     return int(model.sample(prompts, limit, samples, 1.0, stops, progress=False).mask.sum())
 
 
+def speed(model: lc.ActorCritic, prompts: Any, samples: int) -> float:
+    tokens, seconds = timed(sample, model, prompts, samples, LIMIT)
+    return tokens / seconds
+
+
 @torch.no_grad()
 def generate_and_score(
     model: lc.ActorCritic, prompts: list[list[int]], samples: int, limit: int, stops: list[int]
@@ -165,7 +171,10 @@ def shape() -> None:
 
 
 def llama() -> None:
-    """Both read an 8-token prompt for each row and write 48 tokens. Only we also draw them."""
+    """Both read an 8-token prompt for each row and write 48 tokens. Only we also draw them.
+
+    Each figure is the best of three turns.
+    """
     from benchmarks.llama_cpp import program, write_gguf
 
     if (peer := program("llama-batched-bench")) is None:
@@ -176,17 +185,24 @@ def llama() -> None:
     for each in model, halved:
         sample(each, random_ids(64, 8), 1, 2)  # warm-up
 
-    def row(count: int, path: Path) -> list[str]:
+    def theirs(count: int, path: Path, cache: str) -> float:
         options = f"-c 4096 -npp 8 -ntg {LIMIT} -npl {count} -t {threads} --output-format jsonl"
-        command = [peer, "-m", str(path), *options.split()]
+        command = [peer, "-m", str(path), *options.split(), *cache.split()]
         output = subprocess.run(command, capture_output=True, text=True, check=True)
         report = re.search(r'{"n_kv_max.*}', output.stdout + output.stderr)
         assert report, output.stderr
-        theirs = count * LIMIT / json.loads(report[0])["t"]
-        runs = (timed(sample, each, random_ids(count, 8), 1, LIMIT) for each in (model, halved))
-        ours, half = (tokens / seconds for tokens, seconds in runs)
-        leads = f"{ours / theirs:.1f}×", f"{half / ours:.1f}×"
-        return [str(count), f"{ours:.0f}", f"{theirs:.0f}", leads[0], f"{half:.0f}", leads[1]]
+        return count * LIMIT / json.loads(report[0])["t"]
+
+    def row(count: int, path: Path) -> list[str]:
+        caches = ["", "-kvu"] if count <= 16 else [""]  # one cache for all is slow with many rows
+        turns = [
+            [max(theirs(count, path, cache) for cache in caches)]
+            + [speed(each, random_ids(count, 8), 1) for each in (model, halved)]
+            for _ in range(3)
+        ]
+        other, ours, half = map(max, zip(*turns, strict=True))
+        leads = f"{ours / other:.1f}×", f"{half / ours:.1f}×"
+        return [str(count), f"{ours:.0f}", f"{other:.0f}", leads[0], f"{half:.0f}", leads[1]]
 
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model.lm, AutoTokenizer.from_pretrained(SMOLLM2), path := Path(folder, "m.gguf"))
@@ -211,29 +227,24 @@ def lengths() -> None:
 
 def explain() -> None:
     """One episode's forks, under a reward that takes no time, beside `sample` at its best."""
-    model, prompt, large = smollm2_shape(), random_ids(1, 32), DEVICE == "cuda"
-    episode = model.sample(prompt, LIMIT, 1)
-    sample(model, prompt, 64, 2)  # warm-up
-    runs = (timed(sample, model, prompt, rows, LIMIT) for rows in (64, 1024 if large else 128))
-    best = max(tokens / seconds for tokens, seconds in runs)
+    model, large = smollm2_shape(), DEVICE == "cuda"
+    sample(model, random_ids(1, 32), 64, 2)  # warm-up
 
-    def row(budget: int) -> list[str]:
+    def rows(length: int, *budgets: int) -> Iterator[list[str]]:
+        episode = model.sample(prompt := random_ids(1, length), LIMIT, 1, progress=False)
+        best = max(speed(model, prompt, count) for count in (64, 1024 if large else 128))
         options = {"max_new_tokens": LIMIT, "on_truncation": "end", "progress": False}
-        credit, seconds = timed(
-            lc.explain, model, episode, lambda texts: [*map(len, texts)], budget=budget, **options
-        )
-        speed = int(credit.sampled_tokens) / seconds
-        return [
-            str(budget),
-            duration(seconds),
-            f"{speed:.0f}",
-            f"{best:.0f}",
-            f"{speed / best:.0%}",
-        ]
+        for budget in budgets:
+            credit, seconds = timed(
+                lc.explain, model, episode, lambda x: [*map(len, x)], budget=budget, **options
+            )
+            ours = int(credit.sampled_tokens) / seconds
+            figures = duration(seconds), f"{ours:.0f}", f"{best:.0f}", f"{ours / best:.0%}"
+            yield [str(length), str(budget), *figures]
 
-    header = ["Budget", "Time", "explain", "sample", "Share"]
+    header = ["Prompt", "Budget", "Time", "explain", "sample", "Share"]
     title = f"One episode of {LIMIT} tokens on {DEVICE}, tokens a second"
-    print_table(title, header, map(row, (2000, 50_000 if large else 8000)))
+    print_table(title, header, chain(rows(32, 2000, 50_000 if large else 8000), rows(400, 2000)))
 
 
 if __name__ == "__main__":
