@@ -228,4 +228,4 @@ if __name__ == "__main__":
             "distilgpt2, sentiment", header, real_rows("sentiment", [1100, 300, 100], [1], 1)
         )
     if "arithmetic" in parts:
-        print_table("SmolLM2, sums", header, real_rows("arithmetic", [400], [5, 28], 2))
+        print_table("SmolLM2, sums", header, real_rows("arithmetic", [400], [5, 34], 2))

@@ -155,6 +155,9 @@ def _per_episode(value: Coefficient) -> tuple[Tensor, float]:
         return _NO_NUMBERS, float(value)
     if value.ndim == 0:
         return _NO_NUMBERS, float(value.item())
+    if value.dtype is torch.float32 and value.numel() >= PART:
+        # torch would wake its own threads for this, and they would spin in the way of ours.
+        value = torch.from_numpy(np.from_dlpack(value.detach()).astype(np.float64))
     return value.double().contiguous(), 0.0
 
 

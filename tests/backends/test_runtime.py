@@ -115,6 +115,7 @@ def test_work_shared_between_threads(monkeypatch):
 
 def test_many_short_episodes(monkeypatch):
     monkeypatch.setattr(numba_backend, "TOKENS_PER_THREAD", 10)
+    monkeypatch.setattr(numba_backend, "PART", 2)
     rewards, values, mask, cut, bootstrap = batch(9)
 
     def results():
