@@ -15,16 +15,18 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from lmcredit.backends.lanes import WIDTH, Lanes, intrinsic, lanewise
+from lmcredit.backends.lanes import WIDTH, Lanes, call_llvm, intrinsic, lanewise
 
 _INT32 = ir.IntType(32)
 _ALIGNMENT = {"load": [_INT32(1)], "store": [_INT32(1)], "expandload": [], "compressstore": []}
 _AHEAD = 512  # elements
 
 
-def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+def from_bfloat16(builder: Any, halves: Any) -> Any:
+    """The float32 vector whose upper halves these are."""
+    words = ir.VectorType(_INT32, width := halves.type.count)
+    bits = builder.shl(builder.zext(halves, words), words([16] * width))
+    return builder.bitcast(bits, ir.VectorType(ir.FloatType(), width))
 
 
 def _masked(operation: str, vector: Any) -> str:
@@ -45,7 +47,7 @@ def _locate(context: Any, builder: Any, kind: Any, value: Any, place: Any) -> tu
     address = builder.gep(array.data, [place])
     # Most kernels walk backwards, which the CPU predicts poorly. A prefetch may name any address.
     later = builder.bitcast(builder.gep(address, [_INT32(-_AHEAD)]), cgutils.voidptr_t)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [later, *map(_INT32, (0, 3, 1))])
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [later, *map(_INT32, (0, 3, 1))])
     return address, ir.VectorType(context.get_data_type(kind.dtype), WIDTH)
 
 
@@ -57,10 +59,8 @@ def _if_all(builder: Any, flags: Any) -> Any:
 def _widen(builder: Any, raw: Any, dtype: types.Type) -> Any:
     if dtype == types.boolean:
         return builder.uitofp(builder.icmp_unsigned("!=", raw, raw.type(None)), Lanes.llvm)
-    if dtype == types.uint16:  # the upper half of a float32
-        words = ir.VectorType(_INT32, WIDTH)
-        bits = builder.shl(builder.zext(raw, words), words([16] * WIDTH))
-        raw = builder.bitcast(bits, ir.VectorType(ir.FloatType(), WIDTH))
+    if dtype == types.uint16:
+        raw = from_bfloat16(builder, raw)
     widen = builder.sitofp if isinstance(raw.type.element, ir.IntType) else builder.fpext
     return widen(raw, Lanes.llvm)
 
@@ -81,7 +81,7 @@ def _reader(operation: str) -> Any:
                     builder.store(builder.load(pointer, align=1), slot)
                 with partial:
                     arguments = [address, *_ALIGNMENT[operation], flags, vector(None)]
-                    raw = _call(builder, _masked(operation, vector), vector, arguments)
+                    raw = call_llvm(builder, _masked(operation, vector), vector, arguments)
                     builder.store(raw, slot)
             return _widen(builder, builder.load(slot), source.dtype)
 
@@ -103,7 +103,7 @@ def _writer(operation: str) -> Any:
                     builder.store(raw, builder.bitcast(address, vector.as_pointer()), align=1)
                 with partial:
                     arguments = [raw, address, *_ALIGNMENT[operation], flags]
-                    _call(builder, _masked(operation, vector), ir.VoidType(), arguments)
+                    call_llvm(builder, _masked(operation, vector), ir.VoidType(), arguments)
 
         return types.void(target, types.int64, flags, lanes), generate
 

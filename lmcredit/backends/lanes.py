@@ -36,6 +36,11 @@ Lanes = Vector("Lanes", ir.DoubleType())
 Flags = Vector("Flags", ir.IntType(1))
 
 
+def call_llvm(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _shuffle(builder: Any, left: Any, right: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(ir.IntType(32), WIDTH)(picks))
 
@@ -98,8 +103,7 @@ def where(_: Any, flags: Any, chosen: Any, other: Any) -> Any:
 @intrinsic
 def square_root(_: Any, lanes: Any) -> Any:
     def emit(builder: Any, lanes: Any) -> Any:
-        kind, name = ir.FunctionType(Lanes.llvm, [Lanes.llvm]), f"llvm.sqrt.v{WIDTH}f64"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [lanes])
+        return call_llvm(builder, f"llvm.sqrt.v{WIDTH}f64", Lanes.llvm, [lanes])
 
     return Lanes(lanes), lanewise(emit)
 

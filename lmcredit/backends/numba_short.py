@@ -8,11 +8,10 @@ import math
 from types import FunctionType
 from typing import Any
 
-from numba.extending import register_jitable
-
 from lmcredit.backends import lane_memory, numba_kernels
 from lmcredit.backends.lanes import lane, leading, repeat
 from lmcredit.backends.numba_binding import Kernel
+from tabular.jit import inlined
 
 
 def _load(source: Any, place: Any, inside: bool) -> float:
@@ -36,8 +35,7 @@ _ONE_LANE: dict[str, Any] = {
     "exp": lambda x: math.exp(x),
     "_compose_backward": lambda offset, slope: (offset, slope),
 }
-_inlined = register_jitable(forceinline=True, _nrt=False)
-_names = vars(numba_kernels) | {name: _inlined(own) for name, own in _ONE_LANE.items()}
+_names = vars(numba_kernels) | {name: inlined(own) for name, own in _ONE_LANE.items()}
 _scan = FunctionType(numba_kernels.scan.source.__code__, _names | {"WIDTH": 1})
 _scan.__qualname__ = "short_scan"
 scan = Kernel(_scan)

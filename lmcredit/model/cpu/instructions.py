@@ -52,10 +52,14 @@ _OPERAND = np.dtype([(name, np.int64) for name in Operand._fields])
 INSTRUCTION = np.dtype([*zip(Instruction._fields, [np.int64] * 3 + [_OPERAND] * 3, strict=True)])
 
 
+def is_plain(weight: Tensor) -> bool:
+    """An ordinary CPU tensor, of a dtype that the kernels read."""
+    return type(weight) in (Tensor, nn.Parameter) and weight.dtype in DTYPES and weight.is_cpu
+
+
 def matrix_operand(weight: Tensor, place: int = Place.FIXED) -> tuple[Code, Operand] | None:
     """How to add x @ weight.T to a result, or None if no kernel can read these weights."""
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
-    if not plain or not weight.is_cpu or weight.dtype not in DTYPES or weight.ndim != 2:
+    if not is_plain(weight) or weight.layout != torch.strided or weight.ndim != 2:
         return None
     (across, down), size = weight.stride(), weight.element_size()
     if 1 not in (across, down) or not weight.data_ptr():

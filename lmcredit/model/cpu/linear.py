@@ -16,11 +16,11 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from lmcredit.model.cpu.instructions import (
-    DTYPES,
     Code,
     Instruction,
     Operand,
     Place,
+    is_plain,
     matrix_operand,
 )
 from lmcredit.model.cpu.memory import FLOAT
@@ -33,8 +33,7 @@ _MOST_ROWS = {torch.float32: 32 if _AVX512 else 512, torch.bfloat16: MOST_BFLOAT
 
 
 def _suits(weight: Tensor) -> bool:
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype in DTYPES
-    return plain and weight.is_cpu and weight.numel() >= _SMALLEST_WEIGHT
+    return is_plain(weight) and weight.numel() >= _SMALLEST_WEIGHT
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

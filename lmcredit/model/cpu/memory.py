@@ -8,7 +8,7 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
-from lmcredit.backends.lanes import intrinsic
+from lmcredit.backends.lanes import call_llvm, intrinsic
 from tabular.jit import BARE, inlined
 
 FLOAT = 4  # bytes. Weights and the cache may also have 2, and are then bfloat16
@@ -75,9 +75,8 @@ def set_entry(matrix: Rows, row: int, column: int, size: int, value: Any) -> Non
 
 def write_prefetch(builder: Any, address: Any) -> None:
     options = [cgutils.int32_t(n) for n in (0, 2, 1)]  # to read, into the second cache, as data
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), *options])
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, *options])
 
 
 @intrinsic

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from lmcredit.backends.lane_memory import from_bfloat16
 from lmcredit.backends.lanes import intrinsic
 from lmcredit.model.cpu.memory import FLOAT, LINE, write_prefetch
 
@@ -81,9 +82,7 @@ class _Tile:
     def weights(self, address: Any) -> Any:
         if self.size == FLOAT:
             return self.load(address)
-        words = ir.VectorType(_INT32, LANES)  # a bfloat16 is the upper half of a float32
-        halves = self.builder.zext(self.load(address, ir.VectorType(ir.IntType(16), LANES)), words)
-        return self.builder.bitcast(self.builder.shl(halves, words([16] * LANES)), _VECTOR)
+        return from_bfloat16(self.builder, self.load(address, ir.VectorType(ir.IntType(16), LANES)))
 
     def at(self, matrix: Any, row: Any, offset: Any) -> Any:
         address, pitch = cgutils.unpack_tuple(self.builder, matrix, 2)
